@@ -1,0 +1,71 @@
+# make demo   factor and differentiate on every backend present
+# make test   run the tests; ARGS goes to pytest
+# make lint   run the linters
+#
+# Each installs what it needs under .venvs/, with PYTHON. To download nothing, name an interpreter
+# that has the packages already, as in `make test USE_PYTHON=python3`. It is left unchanged.
+
+PYTHON ?= python3
+
+# Drivers from 580 on run CUDA 13, and those from 525 on run CUDA 12. To choose for yourself,
+# pass DRIVER=cuda13, cuda12 or none.
+DETECTED := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
+	awk -F. 'NR == 1 && /^[0-9]/ && $$1 >= 525 { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
+DRIVER := $(or $(DETECTED),none)
+
+ifdef USE_PYTHON
+  # The launcher is built for that interpreter, in a folder that joins its path.
+  RUN := .venvs/site-$(shell $(USE_PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
+  RUN_PYTHON := $(USE_PYTHON)
+  RUN_PATH := $(CURDIR):$(CURDIR)/$(RUN)
+  INSTALL := --no-index --no-deps --no-build-isolation --upgrade --target $(RUN) .
+  LINT_BIN := $(shell $(USE_PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
+else
+  RUN := .venvs/run-$(DRIVER)
+  RUN_PYTHON := $(RUN)/bin/python
+  RUN_PATH := $(CURDIR)
+  RUN_PACKAGES := $(RUN)/.packages
+  INSTALL := ".$(if $(filter-out none,$(DRIVER)),[$(DRIVER)])"
+  LINT_BIN := .venvs/lint/bin
+  LINT_PACKAGES := .venvs/lint/.packages
+endif
+
+# The Python code runs from the checkout. Only the launcher comes from the installed copy.
+IN_CHECKOUT := PYTHONPATH="$(RUN_PATH)$${PYTHONPATH:+:$$PYTHONPATH}" $(RUN_PYTHON)
+NATIVE_SOURCES = $(shell find csrc tests -type f | grep -E '\.(cc|cpp|h|hpp|cu|cuh)$$')
+
+.PHONY: demo test lint clean
+
+demo: $(RUN)/.launcher
+	$(IN_CHECKOUT) -m diffqr demo
+
+test: $(RUN)/.launcher
+	$(IN_CHECKOUT) -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(LINT_PACKAGES)
+	$(LINT_BIN)/ruff check .
+	$(LINT_BIN)/ruff format --check .
+	$(LINT_BIN)/mypy
+	$(LINT_BIN)/lint-imports --no-cache
+	@$(LINT_BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+clean:
+	rm -rf .venvs
+
+# $(call environment,ARGUMENTS) makes the target's folder a virtual environment with those packages.
+define environment
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "pip>=25.1"
+	$(@D)/bin/python -m pip install $(1)
+	touch $@
+endef
+
+.venvs/lint/.packages: pyproject.toml
+	$(call environment,--group lint)
+
+.venvs/run-$(DRIVER)/.packages: pyproject.toml
+	$(call environment,--group test --group driver-$(DRIVER))
+
+$(RUN)/.launcher: CMakeLists.txt $(wildcard csrc/launcher/*) $(RUN_PACKAGES)
+	$(RUN_PYTHON) -m pip install --quiet $(INSTALL)
+	touch $@
