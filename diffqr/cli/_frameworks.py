@@ -1,0 +1,190 @@
+"""Each framework as its users drive it: placing arrays, taking a gradient, timing a whole call."""
+
+import functools
+import importlib.util
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from array_api_compat import array_namespace, to_device
+
+import diffqr
+
+DTYPES = ("float32", "float64", "complex64", "complex128")
+
+Function = Callable[..., Any]
+
+_BUDGET_SECONDS = 0.05  # for the repeats of one measurement
+
+
+def median_ms(measure: Callable[[], float], *, least: int = 3) -> float:
+    """The median of `least` to 101 results of `measure`, as many as the budget allows."""
+    deadline = time.perf_counter() + _BUDGET_SECONDS
+    times = [measure() for _ in range(least)]
+    while len(times) < 101 and time.perf_counter() < deadline:
+        times.append(measure())
+    return statistics.median(times)
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """`x` on the host."""
+    return np.asarray(x if hasattr(x, "block_until_ready") else to_device(x, "cpu"))
+
+
+class Framework:
+    """A framework on the CPU or on the first GPU. The defaults are NumPy's."""
+
+    name = "numpy"
+    xp: Any = np
+
+    def __init__(self, *, gpu: bool) -> None:
+        self.gpu = gpu
+
+    @classmethod
+    def supports(cls, *, gpu: bool) -> bool:
+        """Whether the installed framework can use that kind of device."""
+        return not gpu
+
+    def put(self, x: Any) -> Any:
+        """`x`, a NumPy array or another framework's array on this device, as this one's own."""
+        return x
+
+    def wait(self, result: Any = None) -> None:
+        """Return once `result` has been computed."""
+
+    def prepare(self, f: Function, args: Sequence[Any]) -> Function:
+        """`f`, compiled for `args` where the framework's users would compile it."""
+        return f
+
+    def with_backward(self, qr: Function) -> Function:
+        """``(x, q_bar, r_bar) -> x_bar``, by a forward and a backward pass through `qr`."""
+        return lambda x, q_bar, r_bar: diffqr.qr_pullback(*qr(x), q_bar, r_bar)
+
+    def own(self, op: str) -> Function | None:
+        """The framework's own "qr", "geqrf" or "pullback" (both passes), if it has one."""
+        qr = self.xp.linalg.qr
+        return {"qr": qr, "geqrf": functools.partial(qr, mode="raw")}.get(op)
+
+    def call_ms(self, f: Function, args: Sequence[Any], *, least: int = 3) -> float:
+        """The time of a whole call, until its result is ready.
+
+        The first call warms up. With ``least=1`` it is itself the result if it took over a second.
+        """
+        f = self.prepare(f, args)
+
+        def once() -> float:
+            start = time.perf_counter()
+            self.wait(f(*args))
+            return (time.perf_counter() - start) * 1e3
+
+        first = once()
+        return first if least == 1 and first > 1e3 else median_ms(once, least=least)
+
+
+class Torch(Framework):
+    name = "torch"
+
+    def __init__(self, *, gpu: bool) -> None:
+        import torch
+
+        super().__init__(gpu=gpu)
+        self.xp = torch
+        self.place = "cuda" if gpu else "cpu"
+
+    @classmethod
+    def supports(cls, *, gpu: bool) -> bool:
+        import torch
+
+        return not gpu or torch.cuda.is_available()
+
+    def put(self, x: Any) -> Any:
+        return self.xp.from_dlpack(x).to(self.place)
+
+    def wait(self, result: Any = None) -> None:
+        if self.gpu:
+            self.xp.cuda.synchronize()
+
+    def with_backward(self, qr: Function) -> Function:
+        def both_passes(x: Any, q_bar: Any, r_bar: Any) -> Any:
+            x = x.detach().requires_grad_()
+            return self.xp.autograd.grad(tuple(qr(x)), x, (q_bar, r_bar))[0]
+
+        return both_passes
+
+    def own(self, op: str) -> Function:
+        qr = self.xp.linalg.qr
+        return {"qr": qr, "geqrf": self.xp.geqrf, "pullback": self.with_backward(qr)}[op]
+
+
+class Jax(Framework):
+    name = "jax"
+
+    def __init__(self, *, gpu: bool) -> None:
+        import jax
+
+        super().__init__(gpu=gpu)
+        jax.config.update("jax_enable_x64", True)
+        self.jax, self.xp = jax, jax.numpy
+        self.place = jax.devices("gpu" if gpu else "cpu")[0]
+
+    @classmethod
+    def supports(cls, *, gpu: bool) -> bool:
+        # JAX would otherwise take most of the GPU's memory from the other frameworks.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        import jax
+
+        return not gpu or jax.default_backend() == "gpu"
+
+    def put(self, x: Any) -> Any:
+        if not isinstance(x, np.ndarray):
+            # JAX has no strides. Flattening makes a dense copy where one is needed.
+            xp = array_namespace(x)
+            x = self.xp.from_dlpack(xp.reshape(xp.reshape(x, (-1,)), x.shape))
+        return self.jax.device_put(x, self.place).block_until_ready()
+
+    def wait(self, result: Any = None) -> None:
+        self.jax.block_until_ready(result)
+
+    def prepare(self, f: Function, args: Sequence[Any]) -> Function:
+        return self.jax.jit(f).lower(*args).compile()
+
+    def with_backward(self, qr: Function) -> Function:
+        return lambda x, *bars: self.jax.vjp(lambda x: tuple(qr(x)), x)[1](bars)[0]
+
+    def own(self, op: str) -> Function | None:
+        return self.with_backward(self.xp.linalg.qr) if op == "pullback" else super().own(op)
+
+
+class Cupy(Framework):
+    name = "cupy"
+
+    def __init__(self, *, gpu: bool) -> None:
+        import cupy
+
+        super().__init__(gpu=gpu)
+        self.xp = cupy
+
+    @classmethod
+    def supports(cls, *, gpu: bool) -> bool:
+        import cupy
+
+        return gpu and cupy.cuda.is_available()
+
+    def put(self, x: Any) -> Any:
+        return self.xp.asarray(x) if isinstance(x, np.ndarray) else self.xp.from_dlpack(x)
+
+    def wait(self, result: Any = None) -> None:
+        self.xp.cuda.runtime.deviceSynchronize()
+
+
+def usable(kind: type[Framework], *, gpu: bool) -> bool:
+    """Whether the framework is installed and can use that kind of device."""
+    return importlib.util.find_spec(kind.name) is not None and kind.supports(gpu=gpu)
+
+
+def installed(*, gpu: bool) -> list[Framework]:
+    """Every framework that is `usable`."""
+    return [kind(gpu=gpu) for kind in (Framework, Torch, Jax, Cupy) if usable(kind, gpu=gpu)]

@@ -1,0 +1,90 @@
+"""The options of ``python -m diffqr bench``."""
+
+import argparse
+from pathlib import Path
+
+from diffqr.cli._frameworks import installed
+from diffqr.cli.bench import _report, _scaling, _startup, _sweep, _values, _workloads
+from diffqr.cli.bench._devices import open_device
+from diffqr.cli.bench._harness import Harness
+from diffqr.cli.bench._plot import plot
+from diffqr.cli.bench._problem import OPS
+
+_DESCRIPTION = """Check each result, then time it. 'device' is the median of graph replays on data
+that is not in the L2. 'call' and the peers are whole synchronised calls; on a pullback row they
+span the forward and the backward pass. 'must' and 'aim' are device times for an H100. The exit
+status is 1 if a result is wrong or a call fails, whatever the times."""
+
+
+def _row_numbers(text: str) -> list[int]:
+    try:
+        spans = [[int(end) for end in span.split("-", 1)] for span in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected rows such as 1,4-7, got {text!r}") from None
+    return [row for span in spans for row in range(span[0], span[-1] + 1)]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the benchmark's options."""
+    parser.description = _DESCRIPTION
+    add = parser.add_argument
+    add("--class", dest="classes", nargs="+", choices=_workloads.CLASSES, help="these workloads")
+    add("--rows", type=_row_numbers, help="these rows of the workloads or the sweep, as in 1,4-7")
+    add("--ops", nargs="+", choices=OPS, default=OPS, help="default: all three")
+    add("--peers", action="store_true", help="also time torch, JAX and CuPy, where installed")
+    add("--framework", choices=("torch", "cupy"), help="call diffqr through this one")
+    add("--json", type=Path, metavar="FILE", help="write the report, after every row")
+    add("--seconds", type=float, help="start no row after this time")
+
+    add = parser.add_argument_group("other tasks").add_mutually_exclusive_group().add_argument
+    add("--sweep", type=Path, metavar="FILE", help="150 awkward problems; FILE is resumed")
+    for suite, text in (
+        ("values", "degenerate and mixed batches against dense ones"),
+        ("scaling", "time and memory at ten times the size"),
+        ("startup", "the first call of a process, with an empty and a warm kernel cache"),
+    ):
+        add(f"--{suite}", dest="suite", action="store_const", const=suite, help=text)
+    add("--markdown", type=Path, metavar="JSON", help="print a report as a Markdown table")
+    add("--plot", type=Path, nargs=2, metavar=("JSON", "OUT"), help="draw a report (matplotlib)")
+
+
+def _cases(suite: str, harness: Harness, args: argparse.Namespace) -> list[_report.Case]:
+    cases = {
+        "workloads": _workloads.cases(harness, _workloads.load(), args.ops),
+        "sweep": _sweep.cases(harness),
+        "values": _values.cases(harness, args.ops),
+        "scaling": _scaling.cases(harness, args.ops),
+        "startup": _startup.cases(harness.device),
+    }[suite]
+    chosen = [
+        case
+        for case in cases
+        if (args.rows is None or case.label.get("row") in args.rows)
+        and (args.classes is None or case.label.get("class") in args.classes)
+    ]
+    if not chosen:
+        raise SystemExit(f"bench: no row of the {suite} suite matches --rows and --class.")
+    return chosen
+
+
+def run(args: argparse.Namespace) -> int:
+    """Do what the options ask, and return the exit status."""
+    if args.markdown:
+        print(_report.as_markdown(_report.load(args.markdown)))
+        return 0
+    if args.plot:
+        plot(_report.load(args.plot[0]), args.plot[1])
+        return 0
+    if args.sweep and args.json:
+        raise SystemExit("bench: --sweep writes its report to its own FILE. Leave out --json.")
+    suite = "sweep" if args.sweep else args.suite or "workloads"
+    device = open_device(args.framework)
+    harness = Harness(device, installed(gpu=device.gpu) if args.peers or args.sweep else ())
+    return _report.run_suite(
+        suite,
+        _cases(suite, harness, args),
+        harness,
+        path=args.sweep or args.json,
+        resume=suite == "sweep",
+        seconds=args.seconds,
+    )

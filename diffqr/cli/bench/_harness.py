@@ -1,0 +1,109 @@
+"""How the benchmark measures: inputs, device time, whole calls, peers and the roofline."""
+
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import diffqr
+from diffqr.cli._frameworks import Framework, Function, median_ms
+from diffqr.cli._table import Row
+from diffqr.cli.bench._devices import Device, Work
+from diffqr.cli.bench._problem import Problem
+
+_MOST_CALLS = 64  # in one graph
+
+
+def function(op: str) -> Function:
+    """The public function that `op` stands for."""
+    return getattr(diffqr, "qr_pullback" if op == "pullback" else op)
+
+
+class Harness:
+    """Measurements on one device, beside some `peers`."""
+
+    def __init__(self, device: Device, peers: Sequence[Framework] = ()) -> None:
+        self.device = device
+        self.peers = {peer.name: peer for peer in peers}
+        self.rates: dict[str, float] = {}
+        """The ceilings measured so far, in bytes or operations per second."""
+        self._beyond_l2 = device.random((device.l2_bytes,), "float32")
+        for peer in peers:
+            # Loads its libraries, which a single timed call must not pay for.
+            peer.wait(peer.xp.linalg.qr(peer.put(np.ones((2, 8, 8), np.float32))))
+
+    def draw(self, problem: Problem) -> Any:
+        """Gaussian matrices."""
+        batch, m, n, dtype, transposed = problem
+        if transposed:
+            return self.device.random((batch, n, m), dtype).mT
+        return self.device.random((batch, m, n), dtype)
+
+    def _cotangents(self, problem: Problem) -> tuple[Any, Any]:
+        return self.draw(problem._replace(n=problem.k)), self.draw(problem._replace(m=problem.k))
+
+    def arguments(
+        self, op: str, problem: Problem, draw: Callable[[], Any] | None = None
+    ) -> list[tuple[Any, ...]]:
+        """Separate arguments for each call of a graph: four times the L2's size, or 64 calls."""
+        count = min(_MOST_CALLS, math.ceil(4 * self.device.l2_bytes / problem.nbytes))
+        xs = (draw() if draw else self.draw(problem) for _ in range(count))
+        if op == "pullback":
+            return [(*diffqr.qr(x), *self._cotangents(problem)) for x in xs]
+        return [(x,) for x in xs]
+
+    def _cold_ms(self, work: Work) -> float:
+        def once() -> float:
+            # Reading a large array empties the L2, and keeps the GPU busy while `work` is queued.
+            self._beyond_l2.sum()
+            return self.device.elapsed_ms(work)
+
+        work()
+        return median_ms(once)
+
+    def device_ms(self, op: str, arguments: Sequence[tuple[Any, ...]]) -> float:
+        """The device time of one call, from replays of a graph with one call per `arguments`."""
+        f = function(op)
+        f(*arguments[0])  # compiles outside the capture
+        replay = self.device.capture(lambda: list(itertools.starmap(f, arguments)))
+        return self._cold_ms(replay) / len(arguments)
+
+    def _rate(self, name: str) -> float:
+        if name not in self.rates:
+            if name == "copy":  # by an elementwise kernel, which reads and writes each byte once
+                x = self.device.random((2 * self.device.l2_bytes,), "float32")
+                work, amount = functools.partial(self.device.xp.negative, x), 2 * x.nbytes
+            else:
+                n = self.device.gemm_size
+                x = self.device.random((n, n), name)
+                work, amount = functools.partial(self.device.xp.matmul, x, x), 2 * n**3
+            self.rates[name] = amount / self._cold_ms(work) * 1e3
+        return self.rates[name]
+
+    def roofline_ms(self, op: str, problem: Problem) -> float:
+        """The longer of moving the data at the copy rate and computing at the plain GEMM rate."""
+        moving = problem.traffic(op) / self._rate("copy")
+        computing = problem.flops(op) / self._rate(np.finfo(problem.dtype).dtype.name)
+        return max(moving, computing) * 1e3
+
+    def whole_calls(self, op: str, problem: Problem, peers: Sequence[str]) -> Row:
+        """Whole-call times of diffqr and `peers`. For the pullback they span both passes."""
+        f, args = function(op), [self.draw(problem)]
+        if op == "pullback":
+            f = self.device.with_backward(diffqr.qr)
+            args += self._cotangents(problem)
+        call_ms = self.device.call_ms(f, args)
+        times = {}
+        for name in peers:
+            peer = self.peers[name]
+            if own := peer.own(op):
+                try:
+                    times[f"{name}_ms"] = peer.call_ms(own, [peer.put(x) for x in args], least=1)
+                except Exception as error:  # a peer's failure is no failure of the row
+                    print(f"    {name} failed on {op} of {problem}: {error}", file=sys.stderr)
+        speedup = {"speedup": min(times.values()) / call_ms} if times else {}
+        return {"call_ms": call_ms, **times, **speedup}
