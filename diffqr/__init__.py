@@ -4,3 +4,29 @@ import pkgutil
 
 # In a checkout, the compiled launcher lies in the installed copy of the package.
 __path__ = pkgutil.extend_path(__path__, __name__)
+
+from diffqr.frontend import (
+    QRResult,
+    apply_q,
+    geqrf,
+    householder_product,
+    qr,
+    qr_pullback,
+    qr_pushforward,
+    show_config,
+    solve_triangular,
+    use_core,
+)
+
+__all__ = [
+    "QRResult",
+    "apply_q",
+    "geqrf",
+    "householder_product",
+    "qr",
+    "qr_pullback",
+    "qr_pushforward",
+    "show_config",
+    "solve_triangular",
+    "use_core",
+]

@@ -1,0 +1,72 @@
+"""The adapters, which turn any op into an operation of one array library.
+
+An adapter is imported when the first array of its library arrives.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from diffqr.backends._route import ROUTES, current_route, take_route
+
+if TYPE_CHECKING:
+    from diffqr.backends._backend import Backend
+
+__all__ = ["ROUTES", "current_route", "enter_route", "find_backend"]
+
+_by_type: dict[type, Backend] = {}
+
+
+def find_backend(x: object) -> Backend | None:
+    """The adapter of the library that `x` belongs to, or None if `x` is no array."""
+    # torch.compile traces this function, and would guard on the contents of a cache.
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        from diffqr.backends._torch import BACKEND
+
+        return BACKEND
+    backend = _by_type.get(type(x))
+    if backend is None:
+        backend = _load_backend(x)
+        if backend is not None:
+            _by_type[type(x)] = backend
+    return backend
+
+
+def _load_backend(x: object) -> Backend | None:
+    import array_api_compat as compat
+
+    if not compat.is_array_api_obj(x):
+        return None
+    xp = compat.array_namespace(x)
+    if compat.is_numpy_namespace(xp):
+        from diffqr.backends import _numpy
+
+        return _numpy.BACKEND
+    if compat.is_cupy_namespace(xp):
+        from diffqr.backends import _cupy
+
+        return _cupy.BACKEND
+    if compat.is_jax_namespace(xp):
+        from diffqr.backends import _jax
+
+        return _jax.BACKEND
+    return _generic_backend(xp)
+
+
+@functools.cache
+def _generic_backend(xp: Any) -> Backend:
+    from diffqr.backends._backend import Backend
+
+    return Backend(xp.__name__, xp)
+
+
+def enter_route(route: str) -> AbstractContextManager[None]:
+    """A context in which this thread's calls take `route`."""
+    if "jax" in sys.modules:
+        # jax.jit looks its cache up before any array reaches diffqr.
+        import diffqr.backends._jax  # noqa: F401
+    return take_route(route)

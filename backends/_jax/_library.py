@@ -1,0 +1,56 @@
+"""JAX as a backend: its dtypes, its dense routines, and its place in the route."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from diffqr.backends._backend import Backend
+from diffqr.backends._jax._primitives import Call
+from diffqr.backends._masks import pick
+from diffqr.backends._route import mirror_route
+from diffqr.ops import Array, Arrays, Op, Options
+
+
+class JaxBackend(Backend):
+    def dtype(self, name: str) -> Any:
+        return jnp.dtype(name)
+
+    def default_float(self, x: Array) -> Any:
+        return jax.dtypes.canonicalize_dtype(float)
+
+    def device(self, x: Array) -> None:
+        return None  # an array that is not committed to a device follows those it meets
+
+    def location(self, x: Array) -> Any:
+        if isinstance(x, jax.core.Tracer) or not getattr(x, "committed", False):
+            return None
+        return x.devices()
+
+    def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+        present = tuple(x is not None for x in inputs)
+        return Call(self, op, options, route, present).bind(*pick(present, inputs))
+
+    def stop_gradient(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+    def qr(self, x: Array, mode: str) -> Arrays:
+        factors = jnp.linalg.qr(x, mode=mode)
+        return (factors,) if mode == "r" else tuple(factors)
+
+    def geqrf(self, x: Array) -> Arrays:
+        transposed, tau = jnp.linalg.qr(x, mode="raw")
+        return transposed.mT, tau
+
+    def solve_triangular(self, t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
+        return jax.lax.linalg.triangular_solve(
+            t, b, left_side=True, lower=not upper, unit_diagonal=unit_diagonal
+        )
+
+
+BACKEND = JaxBackend("jax", jnp)
+
+mirror_route(jax.make_user_context(None))

@@ -1,0 +1,75 @@
+"""From an op to the core: whether it runs there, and with which plan."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from diffqr import core
+from diffqr.ops import Op, Options, Shape
+
+_warned = threading.Lock()  # taken, and never released, by the one call that warns
+_unavailable: set[tuple[int, object]] = set()
+
+
+def refuse_core(op: Op, where: str, route: str) -> None:
+    """Raise if `route` demands the core at a place that it does not serve."""
+    if route == "always" and op.plan is not None:
+        raise core.CoreUnavailable(
+            f"{op.plan}: use_core('always') is set, but the core does not run on {where}. "
+            "Move the arrays to a CUDA device, or use use_core('auto')."
+        )
+
+
+def choose_target(
+    op: Op, platform: str, index: int, route: str, connect: Callable[[str], None] | None = None
+) -> Any:
+    """The core's target for this device, or None for the portable form.
+
+    `connect` readies a framework for the platform's core, and may find it unavailable too.
+    """
+    if route == "never" or op.plan is None:
+        return None
+    if platform not in ("cuda", "cpu"):
+        refuse_core(op, platform, route)
+        return None
+    if route == "auto" and platform == "cuda" and (index, connect) in _unavailable:
+        return None
+    try:
+        target = core.get_target(platform, index)
+        if route == "auto" and not target.automatic:
+            return None
+        if connect is not None:
+            connect(platform)
+    except core.CoreUnavailable as error:
+        if route == "always":
+            raise
+        if platform == "cuda":
+            _unavailable.add((index, connect))
+            if _warned.acquire(blocking=False):
+                message = f"diffqr is taking its slower, portable route: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None
+    return target
+
+
+def plan_options(
+    op: Op, dtype: str, shapes: tuple[Shape | None, ...], options: Options
+) -> tuple[tuple[str, Any], ...]:
+    """The options of an op, as the core takes them."""
+    if op.plan_options is None:
+        return tuple(zip(op.options, options, strict=True))
+    return tuple(op.plan_options(dtype, shapes, *options).items())
+
+
+@functools.lru_cache(maxsize=256)
+def find_plan(
+    target: Any, op: Op, dtype: str, layouts: tuple[Any, ...], options: Options
+) -> tuple[Any, tuple[Shape, ...]]:
+    """The plan and the output shapes, given each input's (shape, element strides) or None."""
+    inputs = tuple(None if x is None else core.Layout(tuple(x[0]), x[1]) for x in layouts)
+    shapes = tuple(None if x is None else x.shape for x in inputs)
+    outputs = op.shapes(*shapes, *options)
+    settings = plan_options(op, dtype, shapes, options)
+    return core.get_plan(target, op.plan, dtype, inputs, outputs, settings), outputs

@@ -1,0 +1,46 @@
+"""The NumPy adapter."""
+
+import math
+from typing import Any
+
+import array_api_compat.numpy as xp
+import numpy as np
+
+from diffqr.backends._launch import choose_target
+from diffqr.backends._ndarray import NdarrayBackend
+from diffqr.ops import Array, Arrays, Op, Options
+
+
+class NumpyBackend(NdarrayBackend):
+    def storage(self, x: Array) -> str:
+        if type(x) is np.ndarray and x.dtype.isnative:
+            return "dense"
+        return "masked" if isinstance(x, np.ma.MaskedArray) else "foreign"
+
+    def address(self, x: Array) -> int:
+        return x.ctypes.data
+
+    def export(self, x: Array) -> Any:
+        return x.__dlpack__(max_version=(1, 0))  # the legacy capsule refuses read-only arrays
+
+    def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+        target = choose_target(op, "cpu", 0, route)
+        if target is None:
+            return super().apply(op, inputs, options, "never")
+        return self.launch(target, op, inputs, options, stream=0)
+
+    def solve_triangular(self, t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
+        # BLAS takes a Python call per matrix, and the substitution a few per row.
+        if math.prod(b.shape[:-2]) > 2 * t.shape[-1]:
+            return super().solve_triangular(t, b, upper, unit_diagonal)
+        from scipy.linalg import get_blas_funcs  # slow to import, and qr does without it
+
+        # Unlike scipy.linalg.solve_triangular, trsm does not raise at a zero pivot.
+        trsm = get_blas_funcs("trsm", dtype=b.dtype)
+        x = np.empty(b.shape, b.dtype)
+        for index in np.ndindex(b.shape[:-2]):
+            x[index] = trsm(1.0, t[index], b[index], lower=not upper, diag=unit_diagonal)
+        return x
+
+
+BACKEND = NumpyBackend(np, xp)

@@ -1,0 +1,93 @@
+"""torch as a backend: its dtypes, its dense routines, and every op registered with it."""
+
+from typing import Any
+
+import array_api_compat.torch as xp
+import torch
+from torch import Tensor
+
+from diffqr.backends._backend import Backend
+from diffqr.backends._torch._autograd import Call, register_derivative
+from diffqr.backends._torch._operators import define_operator
+from diffqr.ops import OPS, Arrays, Op, Options
+
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+_MATMUL_SETTINGS: dict[str, Any] = {
+    "cuda": torch.backends.cuda.matmul,
+    "cpu": torch.backends.mkldnn.matmul,  # type: ignore[attr-defined]
+}
+
+
+def _exact_dtype(x: Tensor) -> torch.dtype:
+    """A dtype in which BLAS keeps the precision of `x`.
+
+    The TF32 and bfloat16 settings belong to the whole process, so they are avoided, not changed.
+    """
+    settings = _MATMUL_SETTINGS.get(x.device.type)
+    if settings is None or settings.fp32_precision in ("none", "ieee"):
+        return x.dtype
+    return _WIDER.get(x.dtype, x.dtype)
+
+
+class TorchBackend(Backend):
+    def default_float(self, x: Tensor) -> torch.dtype:
+        return torch.get_default_dtype()
+
+    def promote_types(self, a: torch.dtype, b: torch.dtype) -> torch.dtype:
+        try:
+            return torch.promote_types(a, b)
+        except RuntimeError as error:
+            raise TypeError(*error.args) from None
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.to(dtype)
+
+    def broadcast(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return x.expand(shape)
+
+    def storage(self, x: Tensor) -> str:
+        if x.is_nested:
+            return "nested"
+        if x.layout != torch.strided:
+            return "sparse"
+        if type(x) is not Tensor and isinstance(x, torch.masked.MaskedTensor):
+            return "masked"
+        return "dense"
+
+    def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+        if torch.compiler.is_dynamo_compiling():
+            from diffqr.backends._torch._dynamo import apply_in_graph
+
+            return apply_in_graph(op.name, inputs, options, route)
+        return Call(self, op, options, route).apply(inputs)
+
+    def stop_gradient(self, x: Tensor) -> Tensor:
+        return x.detach()
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        device, dtype = a.device.type, _exact_dtype(a)
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                return self.matmul(a, b)
+        return (a.to(dtype) @ b.to(dtype)).to(a.dtype)
+
+    def qr(self, x: Tensor, mode: str) -> Arrays:
+        q, r = torch.linalg.qr(x, mode=mode)
+        return (r,) if mode == "r" else (q, r)
+
+    def geqrf(self, x: Tensor) -> Arrays:
+        return tuple(torch.geqrf(x))
+
+    def solve_triangular(self, t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
+        dtype = _exact_dtype(t)
+        x = torch.linalg.solve_triangular(
+            t.to(dtype), b.to(dtype), upper=upper, unitriangular=unit_diagonal
+        )
+        return x.to(t.dtype)
+
+
+BACKEND = TorchBackend("torch", xp)
+
+for _op in OPS.values():
+    define_operator(BACKEND, _op)
+    register_derivative(BACKEND, _op)

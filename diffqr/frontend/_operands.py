@@ -1,0 +1,179 @@
+"""Checking a function's arrays, and bringing them to the form that ops take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from diffqr.backends import current_route, find_backend
+from diffqr.ops import Array, Arrays, Op, Options
+
+if TYPE_CHECKING:
+    from diffqr.backends._backend import Backend
+
+_HALF = ("float16", "bfloat16")
+
+
+class Operands:
+    """The arrays of one call, in one library, on one device and in one working precision.
+
+    Attributes
+    ----------
+    arrays
+        In the order given. Those that are `optional` may be None.
+    dtype
+        The dtype of the results, or None if it is the working one.
+    """
+
+    __slots__ = ("arrays", "backend", "dtype", "function", "names")
+
+    def __init__(
+        self, function: str, names: tuple[str, ...], values: Arrays, optional: tuple[str, ...] = ()
+    ) -> None:
+        self.function = function
+        self.names = names
+        backend, first = _adopt(function, names[0], values[0])
+        arrays, mixed = [first], False
+        for i in range(1, len(names)):
+            name, x = names[i], values[i]
+            if x is not None or name not in optional:
+                other, x = _adopt(function, name, x)
+                if other is not backend:
+                    raise TypeError(
+                        f"{function}: {names[0]} is from {backend.name} but {name} is from "
+                        f"{other.name}. Convert one of them, with asarray or from_dlpack."
+                    )
+                mixed = mixed or x.dtype != first.dtype
+            arrays.append(x)
+        self.backend = backend
+        self.arrays = arrays
+        self.dtype = None
+        if len(arrays) > 1:
+            self._require_one_device()
+        if mixed or first.dtype not in backend.precisions:
+            self._promote()
+
+    def _given(self) -> list[tuple[str, Array]]:
+        pairs = zip(self.names, self.arrays, strict=True)
+        return [(name, x) for name, x in pairs if x is not None]
+
+    def _require_one_device(self) -> None:
+        places = [(name, self.backend.location(x)) for name, x in self._given()]
+        places = [(name, place) for name, place in places if place is not None]
+        for name, place in places[1:]:
+            if place != places[0][1]:
+                raise ValueError(
+                    f"{self.function}: {places[0][0]} is on {places[0][1]} but {name} is on "
+                    f"{place}. Move them to one device."
+                )
+
+    def _promote(self) -> None:
+        backend = self.backend
+        dtypes = []
+        for name, x in self._given():
+            if _working_dtype(backend, x.dtype, x) is None:
+                raise TypeError(
+                    f"{self.function}: {name} must hold booleans, integers, or real or complex "
+                    f"floats of half, single or double precision, got "
+                    f"{backend.dtype_name(x.dtype)}. Cast it to float64 or complex128."
+                )
+            dtypes.append(x.dtype)
+        first, common = self.arrays[0], dtypes[0]
+        for dtype in dtypes[1:]:
+            try:
+                common = backend.promote_types(common, dtype)
+            except TypeError:  # a strict library does not mix kinds
+                common = backend.promote_types(
+                    _working_dtype(backend, common, first), _working_dtype(backend, dtype, first)
+                )
+        working = _working_dtype(backend, common, first)
+        if backend.dtype_name(common) in _HALF:
+            self.dtype = common
+        self.arrays = [
+            x if x is None or x.dtype == working else backend.cast(x, working) for x in self.arrays
+        ]
+
+    def require_matrix(self, index: int) -> None:
+        """Raise unless that operand is a stack of matrices."""
+        name, x = self.names[index], self.arrays[index]
+        if x.ndim < 2:
+            remedy = f" For one column, pass {name}[:, None]." if x.ndim == 1 else ""
+            raise ValueError(
+                f"{self.function}: {name} must have shape (..., m, n), "
+                f"got {tuple(x.shape)}.{remedy}"
+            )
+
+    def misfit(self, requirement: str, remedy: str = "") -> ValueError:
+        """The error for shapes that do not fit together."""
+        shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in self._given())
+        return ValueError(f"{self.function}: {requirement}, got {shapes}. {remedy}".rstrip())
+
+    def broadcast(self, ranks: Sequence[int]) -> None:
+        """Give the operands one batch shape, before their last `ranks` axes."""
+        pairs = list(zip(self.arrays, ranks, strict=True))
+        batch: tuple[int, ...] = ()
+        for x, rank in pairs:
+            if x is not None:
+                batch = self._common_shape(batch, tuple(x.shape[:-rank]))
+        self.arrays = [
+            x
+            if x is None or tuple(x.shape[:-rank]) == batch
+            else self.backend.broadcast(x, (*batch, *x.shape[-rank:]))
+            for x, rank in pairs
+        ]
+
+    def _common_shape(self, a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+        # Sizes may be symbolic, which NumPy's broadcast_shapes would make concrete.
+        if len(a) < len(b):
+            a, b = b, a
+        common = list(a[: len(a) - len(b)])
+        for i, j in zip(a[len(a) - len(b) :], b, strict=True):
+            if i != j and i != 1 and j != 1:
+                raise self.misfit("the batch axes must broadcast")
+            common.append(j if i == 1 else i)
+        return tuple(common)
+
+    def apply(self, op: Op, options: Options = ()) -> Arrays:
+        """Run `op` on the current route, and give its outputs the dtype of the results."""
+        outputs = self.backend.apply(op, tuple(self.arrays), options, current_route())
+        if self.dtype is None:
+            return outputs
+        return tuple([self.backend.cast(y, self.dtype) for y in outputs])
+
+
+def _adopt(function: str, name: str, x: Any) -> tuple[Backend, Array]:
+    """The backend of `x`, and `x` as a dense array of it."""
+    backend = find_backend(x)
+    if backend is not None:
+        storage = backend.storage(x)
+    else:  # the sparse types of SciPy, CuPy and JAX count their stored elements
+        storage = "sparse" if hasattr(x, "nnz") or hasattr(x, "nse") else "foreign"
+    if storage == "dense" and backend is not None:
+        return backend, x
+    if storage != "foreign":
+        raise TypeError(
+            f"{function}: {name} must be a dense array, got a {storage} one. Convert it first."
+        )
+    import numpy as np
+
+    try:
+        array = np.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{function}: {name} must be a rectangular array: {error}") from None
+    if array.dtype == object and array.ndim == 0:
+        raise TypeError(f"{function}: {name} must be an array, got {type(x).__name__}.")
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    return _adopt(function, name, array)
+
+
+def _working_dtype(backend: Backend, dtype: Any, like: Array) -> Any:
+    """The dtype that `dtype` is computed in, or None if it has none."""
+    if dtype in backend.precisions:
+        return dtype
+    name = backend.dtype_name(dtype)
+    if name in _HALF:
+        return backend.dtype("float32")
+    if name.startswith(("bool", "int", "uint")):
+        return backend.default_float(like)
+    return None

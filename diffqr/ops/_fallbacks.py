@@ -1,0 +1,50 @@
+"""The two LAPACK routines that the Array API lacks, for libraries without their own."""
+
+from typing import Any
+
+from diffqr.ops._matrices import adjoint, column_scales
+from diffqr.ops._op import Array, Arrays
+
+
+def substitute(xp: Any, t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
+    """Solve ``t @ x = b`` by halving the triangle, so that the work is in matrix products."""
+    n = t.shape[-1]
+    if n == 1:
+        return xp.asarray(b, copy=True) if unit_diagonal else b / t
+    head, tail = slice(0, n // 2), slice(n // 2, n)
+    first, second = (tail, head) if upper else (head, tail)
+    known = substitute(xp, t[..., first, first], b[..., first, :], upper, unit_diagonal)
+    remainder = b[..., second, :] - t[..., second, first] @ known
+    rest = substitute(xp, t[..., second, second], remainder, upper, unit_diagonal)
+    return xp.concat([rest, known] if upper else [known, rest], axis=-2)
+
+
+def householder_qr(xp: Any, x: Array) -> Arrays:
+    """LAPACK's geqrf, one column at a time."""
+    m, n = x.shape[-2:]
+    columns, taus = [], []
+    finished, live = x[..., :0, :], x
+    for _ in range(min(m, n)):
+        beta, tail, tau = _reflector(xp, live[..., :1])
+        columns.append(xp.concat([finished[..., :1], beta, tail], axis=-2))
+        taus.append(tau[..., 0])
+        v = xp.concat([xp.ones_like(beta), tail], axis=-2)
+        live = live[..., 1:] - v @ (adjoint(xp, v * tau) @ live[..., 1:])
+        finished = xp.concat([finished[..., 1:], live[..., :1, :]], axis=-2)
+        live = live[..., 1:, :]
+    if n > m:
+        columns.append(finished)
+    return xp.concat(columns, axis=-1), xp.concat(taus, axis=-1)
+
+
+def _reflector(xp: Any, column: Array) -> Arrays:
+    """Real beta, the tail of v, and tau, with ``(I - tau v v^H)^H column = beta e_1``."""
+    scale = column_scales(xp, column)
+    column = column * (1 / scale)
+    alpha, tail = column[..., :1, :], column[..., 1:, :]
+    norm = xp.linalg.vector_norm(column, axis=-2, keepdims=True)
+    absent = xp.all(tail == 0, axis=-2, keepdims=True) & (alpha == xp.real(alpha))
+    beta = xp.astype(-xp.copysign(norm, xp.real(alpha)), column.dtype)
+    tau = xp.where(absent, 0.0, (beta - alpha) / beta)
+    tail = xp.where(absent, 0.0, tail / (alpha - beta))
+    return xp.where(absent, alpha, beta) * scale, tail, tau

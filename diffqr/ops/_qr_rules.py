@@ -1,0 +1,129 @@
+"""The pullback and pushforward of QR, as ops of the factors alone.
+
+Q is m x p and R is p x n, with k = min(m, n) and p = k or m. R1 = R[:k, :k], P = I - Q Q^H (zero
+for square Q), and low(X) is the strict lower triangle of X plus half its diagonal.
+"""
+
+from typing import Any
+
+from diffqr.ops._matmul import matmul
+from diffqr.ops._matrices import adjoint, identity, is_empty, pad_columns, zeros
+from diffqr.ops._op import Array, Arrays, Op, Scope, Shape
+from diffqr.ops._triangular import solve_triangular
+
+_EPS = {"float32": 2.0**-23, "complex64": 2.0**-23, "float64": 2.0**-52, "complex128": 2.0**-52}
+
+
+def _threshold(rtol: float | None, k: int, eps: float) -> float:
+    return max(32.0, 8 * k**0.5) * eps if rtol is None else rtol
+
+
+def _low(xp: Any, x: Array) -> Array:
+    return (xp.tril(x) + xp.tril(x, k=-1)) / 2
+
+
+def _dead_pivots(scope: Scope, r: Array, rtol: float | None) -> Array:
+    """Where ``|R_jj| <= rtol * min(max|R[:, j]|, max|R[j:, j:]|)``, for R of k rows."""
+    xp, k = scope.xp, r.shape[-2]
+    size = xp.abs(scope.library.stop_gradient(r))
+    square = size[..., :k]
+    row_maxima = xp.broadcast_to(xp.max(size, axis=-1, keepdims=True), square.shape)
+    reference = xp.minimum(xp.max(square, axis=-2), xp.max(xp.tril(row_maxima), axis=-2))
+    rtol = _threshold(rtol, k, float(xp.finfo(size.dtype).eps))
+    return xp.linalg.diagonal(square) <= rtol * reference
+
+
+def _divide(scope: Scope, b: Array, r: Array, rtol: float | None, *, adjoint: bool) -> Array:
+    """``b R1^-1`` or ``b R1^-H`` over the live pivots; the columns of dead ones are zero."""
+    xp, k = scope.xp, b.shape[-1]
+    dead = _dead_pivots(scope, r[..., :k, :], rtol)
+    columns, rows = dead[..., None, :], dead[..., None]
+    r1 = xp.where(rows | columns, identity(scope, k, k, r), r[..., :k, :k])
+    return solve_triangular(scope, r1, xp.where(columns, 0.0, b), left=False, adjoint=adjoint)
+
+
+def _pullback_shapes(q: Shape, r: Shape, *rest: Any) -> tuple[Shape, ...]:
+    return ((*q[:-1], r[-1]),)
+
+
+def _pullback(
+    scope: Scope, q: Array, r: Array, q_bar: Array, r_bar: Array, rtol: float | None
+) -> Arrays:
+    # The transpose of the pushforward below:
+    #     M = Rbar R^H - Q^H Qbar        N = low(M^H - M)[:, :k]
+    #     Xbar = Q Rbar + [(P Qbar + Q N) R1^-H, 0]
+    xp = scope.xp
+    (m, p), n = q.shape[-2:], r.shape[-1]
+    k = min(p, n)
+    if is_empty(r) or (q_bar is None and r_bar is None):
+        return (zeros(scope, _pullback_shapes(q.shape, r.shape)[0], q),)
+
+    def block(rows: int, columns: int) -> Arrays:
+        """The leading block of M, and of Q^H Qbar."""
+        from_q = from_r = None
+        if q_bar is not None:
+            from_q = matmul(scope, q[..., :rows], q_bar[..., :columns], adjoint_a=True)
+        if r_bar is not None:
+            from_r = matmul(scope, r_bar[..., :rows, :], r[..., :columns, :], adjoint_b=True)
+        if from_q is None:
+            return from_r, None
+        return (-from_q if from_r is None else from_r - from_q), from_q
+
+    m_left, overlap = block(p, k)
+    m_top = m_left if p == k else block(k, p)[0]
+    low = _low(xp, adjoint(xp, m_top) - m_left)
+    if p < m and q_bar is not None:
+        b = q_bar + matmul(scope, q, low - overlap)
+    else:
+        b = matmul(scope, q, low)
+    x_bar = pad_columns(scope, _divide(scope, b, r, rtol, adjoint=True), n)
+    return (x_bar if r_bar is None else x_bar + matmul(scope, q, r_bar),)
+
+
+def _pullback_plan(dtype: str, shapes: tuple[Shape, ...], rtol: float | None) -> dict[str, Any]:
+    return {"rtol": _threshold(rtol, min(shapes[1][-2:]), _EPS[dtype])}
+
+
+def _pushforward(scope: Scope, q: Array, r: Array, dx: Array, rtol: float | None) -> Arrays:
+    # With Y = dX[:, :k] R1^-1, X = Q R gives Q^H Y = W[:, :k] + dR[:, :k] R1^-1 for W = Q^H dQ.
+    # The last term is upper triangular with a real diagonal and W is skew-Hermitian, so
+    #     C = Q^H Y        W = low(C) - low(C)^H, with C padded by zeros to a square
+    #     dQ = Q W + P Y        dR = Q^H dX - W R
+    xp = scope.xp
+    (m, p), n = q.shape[-2:], r.shape[-1]
+    k = min(p, n)
+    if is_empty(r):
+        return xp.zeros_like(q), xp.zeros_like(r)
+    y = _divide(scope, dx[..., :k], r, rtol, adjoint=False)
+    c = matmul(scope, q, y, adjoint_a=True)
+    low = _low(xp, c)
+    w = low - adjoint(xp, pad_columns(scope, low[..., :k, :], p))  # W[:, :k]; R[k:] is zero
+    dq = y + matmul(scope, q, w - c) if p < m else matmul(scope, q, w)
+    if p > k:
+        extra = -matmul(scope, q[..., :k], w[..., k:, :], adjoint_b=True)
+        dq = xp.concat([dq, extra], axis=-1)
+    return dq, matmul(scope, q, dx, adjoint_a=True) - matmul(scope, w, r[..., :k, :])
+
+
+QR_PULLBACK = Op(
+    name="qr_pullback",
+    inputs=("q", "r", "q_bar", "r_bar"),
+    optional=("q_bar", "r_bar"),
+    outputs=("x_bar",),
+    options={"rtol": float | None},
+    shapes=_pullback_shapes,
+    portable=_pullback,
+    plan="qr_pullback",
+    plan_options=_pullback_plan,
+    linear=("q_bar", "r_bar"),
+)
+
+QR_PUSHFORWARD = Op(
+    name="qr_pushforward",
+    inputs=("q", "r", "dx"),
+    outputs=("dq", "dr"),
+    options={"rtol": float | None},
+    shapes=lambda q, r, dx, rtol: (q, r),
+    portable=_pushforward,
+    linear=("dx",),
+)

@@ -1,0 +1,52 @@
+"""The fixtures that run one test body on every library, device and route."""
+
+import os
+
+import pytest
+
+import diffqr
+from tests.libraries import LIBRARIES, load
+
+# Several workers, and three frameworks in each, share one GPU.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
+    config.addinivalue_line("markers", "libraries(*names): the values of the lib fixture")
+    config.addinivalue_line("markers", "routes(*names): 'portable' or 'core', for the lib fixture")
+
+
+def pytest_generate_tests(metafunc):
+    if "lib" not in metafunc.fixturenames:
+        return
+
+    def marked(name, default):
+        marker = metafunc.definition.get_closest_marker(name)
+        return default if marker is None else marker.args
+
+    cases = [
+        pytest.param(
+            (name, route),
+            id=f"{name}-{route}",
+            marks=[pytest.mark.gpu] if LIBRARIES[name].on_gpu else [],
+        )
+        for name in marked("libraries", LIBRARIES)
+        for route in marked("routes", ("portable", "core"))
+        if (name, route) != ("strict", "core")  # the core has no adapter for it
+    ]
+    metafunc.parametrize("lib", cases, indirect=True)
+
+
+@pytest.fixture
+def lib(request):
+    """A library on one device, with the route set. On the CPU, the core is its emulator."""
+    name, route = request.param
+    library = load(name)
+    if route == "core" and not library.on_gpu:
+        from tests.emulator import install
+
+        install()
+    library.uses_core = route == "core"
+    with library.context(), diffqr.use_core("always" if library.uses_core else "never"):
+        yield library

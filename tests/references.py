@@ -1,0 +1,78 @@
+"""Seeded inputs, and answers that owe nothing to diffqr: LAPACK's and finite differences."""
+
+import numpy as np
+import scipy.linalg
+
+# Every shape class and every dtype, without their product. No side exceeds 8, so that few kernels
+# are compiled.
+PROBLEMS = [
+    ((2, 5, 3), "float64"),
+    ((4, 4), "float32"),
+    ((3, 6), "complex128"),
+    ((2, 1, 7, 2), "complex64"),
+]
+
+
+def problem_id(value):
+    return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def gaussian(shape, dtype="float64", seed=0):
+    rng = np.random.default_rng(seed)
+    a = rng.standard_normal(shape)
+    if np.dtype(dtype).kind == "c":
+        a = a + 1j * rng.standard_normal(shape)
+    return a.astype(dtype)
+
+
+def triangle(shape, dtype="float64", seed=0):
+    """A full matrix whose two triangles are both well conditioned."""
+    return (gaussian(shape, dtype, seed) / 2 + 3 * np.eye(shape[-1])).astype(dtype)
+
+
+def widen(a):
+    return a.astype(np.result_type(a, np.float64))
+
+
+def adjoint(a):
+    return a.conj().mT
+
+
+def lapack_qr(a, mode="reduced", positive=False):
+    """The factors in double precision, as a tuple."""
+    q, r = scipy.linalg.qr(widen(a), mode="full" if mode == "complete" else "economic")
+    if positive:
+        signs = np.ones(r.shape[:-1])
+        signs[..., : min(a.shape[-2:])] = np.where(np.linalg.diagonal(r).real < 0, -1, 1)
+        q, r = q * signs[..., None, :], r * signs[..., None]
+    return (r,) if mode == "r" else (q, r)
+
+
+def difference(f, step=1e-6):
+    """The derivative at 0 of a function of one real number."""
+    return (f(step) - f(-step)) / (2 * step)
+
+
+def numeric_gradient(loss, a):
+    """dL/dRe + i dL/dIm, in double precision."""
+    a = widen(a)
+    gradient = np.zeros_like(a)
+    for index in np.ndindex(a.shape):
+        for unit in (1, 1j) if np.iscomplexobj(a) else (1,):
+            direction = np.zeros_like(a)
+            direction[index] = unit
+            gradient[index] += unit * difference(lambda s, d=direction: loss(a + s * d))
+    return gradient
+
+
+def assert_close(actual, expected, eps=64, *, floor=0.0):
+    """Equal shapes, and values within `eps` roundings (or `floor`) of the largest expected."""
+    expected = np.asarray(expected)
+    assert actual.shape == expected.shape
+    bound = max(eps * float(np.finfo(actual.dtype).eps), floor) * np.abs(expected).max(initial=0)
+    np.testing.assert_allclose(widen(actual), expected, rtol=0, atol=bound, equal_nan=False)
+
+
+def assert_matches_differences(actual, expected):
+    """As close as central differences, or else single precision, can tell."""
+    assert_close(actual, expected, eps=256, floor=1e-7)
