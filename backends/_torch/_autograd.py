@@ -97,15 +97,16 @@ class Call(Step):
         for x in inputs:
             if x is None:
                 continue
-            wrapped = debug_unwrap(x, recurse=False) is not x
-            if (x.requires_grad and torch.is_grad_enabled()) or (
-                not wrapped and unpack_dual(x).tangent is not None
-            ):
-                if self.op.stand_in is not None:
-                    return self._stand_in().apply(inputs)[-len(self.op.outputs) :]
-                record = True
-            elif wrapped or type(x) is not Tensor:  # a subclass may be a tracer's
-                record = True
+            inner = debug_unwrap(x, recurse=False)
+            if inner is x:
+                varied = x.requires_grad and torch.is_grad_enabled()
+                varied = varied or unpack_dual(x).tangent is not None
+            else:  # vmap's wrapper hides an axis, and comes back here without it
+                varied = inner.ndim == x.ndim
+            if varied and self.op.stand_in is not None:
+                return self._stand_in().apply(inputs)[-len(self.op.outputs) :]
+            # A subclass may be a tracer's, with derivatives that do not show.
+            record = record or varied or inner is not x or type(x) is not Tensor
         return _Function.apply(self, *inputs) if record else self.evaluate(inputs)
 
     def evaluate(self, inputs: Arrays) -> Arrays:

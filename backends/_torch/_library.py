@@ -1,8 +1,9 @@
 """torch as a backend: its dtypes, its dense routines, and every op registered with it."""
 
+from types import SimpleNamespace
 from typing import Any
 
-import array_api_compat.torch as xp
+import array_api_compat.torch
 import torch
 from torch import Tensor
 
@@ -86,7 +87,10 @@ class TorchBackend(Backend):
         return x.to(t.dtype)
 
 
-BACKEND = TorchBackend("torch", xp)
+# Batched gradients (is_grads_batched, vectorize=True) know torch.cat, but not its alias concat.
+BACKEND = TorchBackend(
+    "torch", SimpleNamespace(**vars(array_api_compat.torch) | {"concat": torch.cat})
+)
 
 for _op in OPS.values():
     define_operator(BACKEND, _op)
