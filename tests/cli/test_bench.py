@@ -186,6 +186,7 @@ def test_without_a_gpu_the_benchmark_says_so(monkeypatch):
         main(["bench"])
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", [_devices.TorchDevice, _devices.CupyDevice])
 def test_the_benchmark_runs_on_the_gpu(kind, bench):
     if not usable(kind, gpu=True):
