@@ -25,7 +25,7 @@ class CupyBackend(NdarrayBackend):
 
     def cast(self, x: Array, dtype: Any) -> Array:
         with x.device:
-            return x.astype(dtype)
+            return self.readable(x).astype(dtype)
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
         index = inputs[0].data.device_id
@@ -34,6 +34,7 @@ class CupyBackend(NdarrayBackend):
                 return self.apply(op, inputs, options, route)
         target = choose_target(op, _PLATFORM, index, route)
         if target is None:
+            inputs = tuple(None if x is None else self.readable(x) for x in inputs)
             return super().apply(op, inputs, options, "never")
         return self.launch(target, op, inputs, options, cupy.cuda.get_current_stream().ptr)
 

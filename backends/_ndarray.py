@@ -41,6 +41,17 @@ class NdarrayBackend(Backend):
     def export(self, x: Array) -> Any:
         """A DLPack capsule of `x`, made without ordering any streams."""
 
+    def readable(self, x: Array) -> Array:
+        """`x`, or a copy if a kernel could not address its elements where they lie."""
+        offsets = self.address(x)
+        for stride in x.strides:
+            offsets |= stride
+        if offsets % x.itemsize:  # copied as bytes, since CuPy's own kernels would fault too
+            return x[..., None].view(np.uint8).copy().view(x.dtype)[..., 0]
+        if offsets < 0 and not self.exports_negative_strides:
+            return x.copy()
+        return x
+
     def launch(self, target: Any, op: Op, inputs: Arrays, options: Options, stream: int) -> Arrays:
         """Run `op` in the core."""
         dtype, empty = inputs[0].dtype, self.module.empty
@@ -51,12 +62,7 @@ class NdarrayBackend(Backend):
             if x is None:
                 layouts.append(None)
                 continue
-            offsets = self.address(x)
-            for stride in x.strides:
-                offsets |= stride
-            # The core reads whole, aligned elements.
-            if offsets % size or (offsets < 0 and not self.exports_negative_strides):
-                x = x.copy()
+            x = self.readable(x)
             layouts.append((x.shape, tuple([stride // size for stride in x.strides])))
             operands.append(x)
         plan, shapes = find_plan(target, op, self.precisions[dtype], tuple(layouts), options)

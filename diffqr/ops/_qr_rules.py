@@ -39,7 +39,8 @@ def _divide(scope: Scope, b: Array, r: Array, rtol: float | None, *, adjoint: bo
     dead = _dead_pivots(scope, r[..., :k, :], rtol)
     columns, rows = dead[..., None, :], dead[..., None]
     r1 = xp.where(rows | columns, identity(scope, k, k, r), r[..., :k, :k])
-    return solve_triangular(scope, r1, xp.where(columns, 0.0, b), left=False, adjoint=adjoint)
+    b = xp.where(columns, zeros(scope, (), b), b)
+    return solve_triangular(scope, r1, b, left=False, adjoint=adjoint)
 
 
 def _pullback_shapes(q: Shape, r: Shape, *rest: Any) -> tuple[Shape, ...]:
