@@ -1,0 +1,142 @@
+// Everything that the kernels ask of the hardware. No other kernel header names a CUDA built-in
+// or holds PTX, so the tests can run the kernels on the host by replacing this one file.
+#ifndef DIFFQR_DEVICE_CUH
+#define DIFFQR_DEVICE_CUH
+
+#define DEVICE __device__ __forceinline__
+#define MEMBER static __device__ __forceinline__
+
+// Makes a kernel of a struct with Args, Shared, threads, min_blocks and run().
+#define DIFFQR_ENTRY(Kernel)                                                        \
+  extern "C" __global__ void __launch_bounds__(Kernel::threads, Kernel::min_blocks) \
+      entry(const Kernel::Args args) {                                              \
+    extern __shared__ __align__(16) unsigned char memory[];                         \
+    Kernel::run(args, *reinterpret_cast<Kernel::Shared*>(memory));                  \
+  }
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE unsigned block_index() { return blockIdx.x; }
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE void sync_block() { __syncthreads(); }
+
+// Reads `x` from lane `lane` of this thread's group of `width` lanes.
+template <typename R>
+DEVICE R shuffle_real(R x, int lane, int width) {
+  return __shfl_sync(~0u, x, lane, width);
+}
+template <typename R>
+DEVICE R shuffle_xor_real(R x, int mask) {
+  return __shfl_xor_sync(~0u, x, mask);
+}
+
+DEVICE unsigned to_bits(float x) { return __float_as_uint(x); }
+DEVICE unsigned long long to_bits(double x) { return __double_as_longlong(x); }
+DEVICE float from_bits(unsigned x) { return __uint_as_float(x); }
+DEVICE double from_bits(unsigned long long x) { return __longlong_as_double(x); }
+
+DEVICE unsigned shared_address(const void* p) { return __cvta_generic_to_shared(p); }
+
+// Starts a copy to shared memory of `valid` bytes, padded with zeros to `Bytes`.
+template <int Bytes>
+DEVICE void copy_async(void* to, const void* from, int valid) {
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(valid)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(valid), "n"(Bytes)
+                 : "memory");
+  }
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// D += A B for one warp; A is 16 x 8 and B is 8 x 8. With g = lane / 4 and t = lane % 4, a lane
+// holds A(g, t), A(g + 8, t), A(g, t + 4), A(g + 8, t + 4); B(t, g), B(t + 4, g); and D(g, 2t),
+// D(g, 2t + 1), D(g + 8, 2t), D(g + 8, 2t + 1). Floats are cut to TF32, and their sum is truncated.
+DEVICE void mma(float (&d)[4], const float (&a)[4], const float (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(to_bits(a[0])), "r"(to_bits(a[1])), "r"(to_bits(a[2])), "r"(to_bits(a[3])),
+        "r"(to_bits(b[0])), "r"(to_bits(b[1])));
+}
+DEVICE void mma(double (&d)[4], const double (&a)[4], const double (&b)[2]) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"
+        : "+d"(d[i % 2 * 2]), "+d"(d[i % 2 * 2 + 1])
+        : "d"(a[i]), "d"(b[i / 2]));
+  }
+#endif
+}
+
+// Clusters, from sm_90 on. A mailbox counts the bytes that other blocks have sent to this one.
+struct Mailbox {
+  unsigned long long state;
+};
+
+#if __CUDA_ARCH__ >= 900
+DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+DEVICE void open_mailbox(Mailbox& box) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(
+                   shared_address(&box))
+               : "memory");
+}
+// One thread announces how many bytes complete the mailbox's current round.
+DEVICE void expect_mail(Mailbox& box, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&box)),
+               "r"(bytes)
+               : "memory");
+}
+DEVICE void await_mail(Mailbox& box, int round_parity) {
+  asm volatile(
+      "{ .reg .pred done; again: "
+      "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; "
+      "@!done bra again; }" ::"r"(shared_address(&box)),
+      "r"(round_parity)
+      : "memory");
+}
+DEVICE unsigned peer_address(const void* p, int rank) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(p)), "r"(rank));
+  return address;
+}
+// Writes `x` to block `rank`'s copy of `to`, and counts it in that block's copy of `box`.
+DEVICE void send_real(float& to, float x, Mailbox& box, int rank) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          peer_address(&to, rank)),
+      "r"(to_bits(x)), "r"(peer_address(&box, rank))
+      : "memory");
+}
+DEVICE void send_real(double& to, double x, Mailbox& box, int rank) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+          peer_address(&to, rank)),
+      "l"(to_bits(x)), "r"(peer_address(&box, rank))
+      : "memory");
+}
+#else
+// Declared only: a kernel that spans blocks does not link for these devices.
+__device__ void sync_cluster();
+__device__ void open_mailbox(Mailbox&);
+__device__ void expect_mail(Mailbox&, int);
+__device__ void await_mail(Mailbox&, int);
+template <typename R>
+__device__ void send_real(R&, R, Mailbox&, int);
+#endif
+
+#endif

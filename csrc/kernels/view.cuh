@@ -1,0 +1,27 @@
+// A stack of strided matrices, as the planner passes it. Every field of a kernel's arguments is
+// eight bytes wide, so the planner packs them without knowing C++'s layout rules.
+#pragma once
+#include "scalar.cuh"
+
+template <typename T>
+struct View {
+  T* data;                       // null for an absent operand
+  Index batch, piece, row, col;  // strides in elements; a piece is a part of one matrix
+  Index conjugated;              // applies to reads
+
+  DEVICE explicit operator bool() const { return data != nullptr; }
+  DEVICE View matrix(Index b, Index p = 0) const { return moved(b * batch + p * piece); }
+  DEVICE View from(Index i, Index j) const { return moved(i * row + j * col); }
+  DEVICE View transposed() const { return {data, batch, piece, col, row, conjugated}; }
+  DEVICE T& at(Index i, Index j) const { return data[i * row + j * col]; }
+  DEVICE T read(Index i, Index j) const { return conjugated ? conj(at(i, j)) : at(i, j); }
+
+ private:
+  DEVICE View moved(Index by) const { return {data + by, batch, piece, row, col, conjugated}; }
+};
+
+// A length that is dealt to the pieces, `step` to each but the last. With step 0 all see the whole.
+struct Extent {
+  Index total, step;
+  DEVICE Index of(Index piece) const { return step ? lesser(step, total - piece * step) : total; }
+};

@@ -1,0 +1,176 @@
+#include "cuda.h"
+
+#include <dlfcn.h>
+
+#include <stdexcept>
+
+namespace diffqr {
+namespace {
+
+class Library {
+ public:
+  explicit Library(const std::string& path) : handle_(dlopen(path.c_str(), RTLD_NOW)) {
+    if (!handle_) throw std::runtime_error(dlerror());
+  }
+  template <typename Pointer>
+  void bind(Pointer& pointer, const std::string& name) const {
+    pointer = reinterpret_cast<Pointer>(dlsym(handle_, name.c_str()));
+    if (!pointer) throw std::runtime_error("the library is too old: it has no " + name);
+  }
+
+ private:
+  void* handle_;
+};
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+constexpr int kClusterDimension = 4, kMaxDynamicSharedBytes = 8, kRelaxedCapture = 2;
+
+struct Driver {
+  int (*init)(unsigned);
+  int (*error_string)(int, const char**);
+  int (*get_device)(int*, int);
+  int (*get_attribute)(int*, int, int);
+  int (*retain_context)(void**, int);
+  int (*get_context)(void**);
+  int (*push_context)(void*);
+  int (*pop_context)(void**);
+  int (*exchange_capture_mode)(int*);
+  int (*load_module)(void**, const void*);
+  int (*get_function)(void**, void*, const char*);
+  int (*set_attribute)(void*, int, int);
+  int (*launch)(const LaunchConfig*, void*, void**, void**);
+
+  Driver() {
+    const Library library("libcuda.so.1");
+    library.bind(init, "cuInit");
+    library.bind(error_string, "cuGetErrorString");
+    library.bind(get_device, "cuDeviceGet");
+    library.bind(get_attribute, "cuDeviceGetAttribute");
+    library.bind(retain_context, "cuDevicePrimaryCtxRetain");
+    library.bind(get_context, "cuCtxGetCurrent");
+    library.bind(push_context, "cuCtxPushCurrent_v2");
+    library.bind(pop_context, "cuCtxPopCurrent_v2");
+    library.bind(exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
+    library.bind(load_module, "cuModuleLoadData");
+    library.bind(get_function, "cuModuleGetFunction");
+    library.bind(set_attribute, "cuFuncSetAttribute");
+    library.bind(launch, "cuLaunchKernelEx");
+  }
+};
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+void check(int status, const char* action) {
+  if (status == 0) return;
+  const char* text = nullptr;
+  driver().error_string(status, &text);
+  throw std::runtime_error(std::string("CUDA failed to ") + action + ": " +
+                           (text ? text : "error " + std::to_string(status)));
+}
+
+void check_blas(int status, const char* action) {
+  if (status == 0) return;
+  throw std::runtime_error(std::string("cuBLAS failed to ") + action + ": status " +
+                           std::to_string(status));
+}
+
+}  // namespace
+
+Gpu::Gpu(int index) : index_(index) {
+  check(driver().init(0), "start");
+  check(driver().get_device(&device_, index), "find the device");
+  check(driver().retain_context(&context_, device_), "open the device");
+}
+
+int Gpu::attribute(int id) const {
+  int value = 0;
+  check(driver().get_attribute(&value, id, device_), "describe the device");
+  return value;
+}
+
+void* Gpu::load(const std::string& image, int shared_bytes) const {
+  const Setup setup(this);
+  void *module, *kernel;
+  check(driver().load_module(&module, image.data()), "load a kernel");
+  check(driver().get_function(&kernel, module, "entry"), "find a kernel");
+  check(driver().set_attribute(kernel, kMaxDynamicSharedBytes, shared_bytes),
+        "reserve shared memory");
+  return kernel;
+}
+
+void Gpu::launch(void* kernel, const Grid& grid, void* arguments, void* stream) const {
+  LaunchAttribute cluster{kClusterDimension, {grid.cluster, 1, 1}};
+  const LaunchConfig config{
+      {grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream, &cluster,
+      grid.cluster > 1};
+  check(driver().launch(&config, kernel, &arguments, nullptr), "launch a kernel");
+}
+
+Gpu::Current::Current(const Gpu* gpu) {
+  if (!gpu) return;
+  void* current = nullptr;
+  check(driver().get_context(&current), "read the current context");
+  if (current == gpu->context_) return;
+  check(driver().push_context(gpu->context_), "enter the device's context");
+  pushed_ = true;
+}
+
+Gpu::Current::~Current() {
+  void* popped;
+  if (pushed_) driver().pop_context(&popped);
+}
+
+Gpu::Setup::Setup(const Gpu* gpu) : current_(gpu), active_(gpu), mode_(kRelaxedCapture) {
+  if (active_) check(driver().exchange_capture_mode(&mode_), "relax stream capture");
+}
+
+Gpu::Setup::~Setup() {
+  if (active_) driver().exchange_capture_mode(&mode_);
+}
+
+// The handle is never destroyed: a captured graph may outlive every object that knows of it.
+Blas::Blas(const std::string& path, const Gpu* gpu) {
+  const Library library(path);
+  int (*create)(void**);
+  library.bind(create, "cublasCreate_v2");
+  library.bind(set_stream_, "cublasSetStream_v2");
+  library.bind(set_workspace_, "cublasSetWorkspace_v2");
+  for (int i = 0; i < 4; ++i) {
+    library.bind(gemm_[i], std::string("cublas") + "SDCZ"[i] + "gemmStridedBatched");
+  }
+  const Gpu::Setup setup(gpu);
+  check_blas(create(&handle_), "start");
+}
+
+void Blas::gemm(Dtype dtype, const GemmArguments& g, void* stream) {
+  using Function = int (*)(void*, int, int, int, int, int, const void*, const void*, int, long long,
+                           const void*, int, long long, const void*, void*, int, long long, int);
+  // A complex scalar is a real one followed by zero.
+  alignas(16) const float narrow[2][2] = {{float(g.alpha)}, {float(g.beta)}};
+  alignas(16) const double wide[2][2] = {{g.alpha}, {g.beta}};
+  const bool single = dtype == Dtype::kFloat32 || dtype == Dtype::kComplex64;
+  const auto scalar = [&](int i) { return single ? static_cast<const void*>(narrow[i]) : wide[i]; };
+
+  const std::lock_guard<std::mutex> lock(mutex_);
+  check_blas(set_stream_(handle_, stream), "take the stream");  // this resets the workspace
+  check_blas(set_workspace_(handle_, g.workspace, g.workspace_bytes), "take the workspace");
+  check_blas(
+      reinterpret_cast<Function>(gemm_[int(dtype)])(
+          handle_, g.op_a, g.op_b, g.m, g.n, g.k, scalar(0), g.a.data, g.a.leading, g.a.stride,
+          g.b.data, g.b.leading, g.b.stride, scalar(1), g.c.data, g.c.leading, g.c.stride, g.batch),
+      "multiply");
+}
+
+}  // namespace diffqr

@@ -1,0 +1,141 @@
+#include "ffi.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <map>
+#include <new>
+#include <stdexcept>
+#include <tuple>
+
+#include "plan.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace nb = nanobind;
+namespace ffi = xla::ffi;
+
+namespace diffqr {
+namespace {
+
+using Shapes = std::vector<std::vector<int64_t>>;
+// Description, device (-1 for the host), dtype, and the shapes of the inputs and outputs.
+using Problem = std::tuple<std::string, int, Dtype, Shapes>;
+
+constexpr size_t kMostPlans = 1024;
+
+// Never released: XLA's threads may outlive the interpreter.
+PyObject* planner = nullptr;
+
+Dtype dtype_of(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::F32:
+      return Dtype::kFloat32;
+    case ffi::F64:
+      return Dtype::kFloat64;
+    case ffi::C64:
+      return Dtype::kComplex64;
+    case ffi::C128:
+      return Dtype::kComplex128;
+    default:
+      throw std::invalid_argument("buffers must be float32, float64, complex64 or complex128");
+  }
+}
+
+std::shared_ptr<const Plan> make_plan(const Problem& problem) {
+  if (!nb::is_alive()) throw std::runtime_error("Python has shut down");
+  const nb::gil_scoped_acquire gil;
+  try {
+    const auto& [description, device, dtype, shapes] = problem;
+    const nb::object plan = nb::handle(planner)(description, device, dtype, shapes);
+    return std::make_shared<Plan>(nb::cast<const Plan&>(plan));
+  } catch (const nb::python_error& error) {
+    throw std::runtime_error(error.what());
+  }
+}
+
+// XLA may split the batch after lowering, so shapes come from the buffers. The lock is not held
+// while planning, which needs the GIL.
+std::shared_ptr<const Plan> find_plan(const Problem& problem) {
+  static std::mutex& mutex = *new std::mutex;
+  static auto& plans = *new std::map<Problem, std::shared_ptr<const Plan>>;
+  {
+    const std::lock_guard<std::mutex> lock(mutex);
+    if (const auto found = plans.find(problem); found != plans.end()) return found->second;
+  }
+  const auto plan = make_plan(problem);
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (plans.size() >= kMostPlans) plans.clear();
+  return plans[problem] = plan;
+}
+
+template <typename Allocate>
+ffi::Error execute(std::string_view description, int device, void* stream,
+                   ffi::RemainingArgs inputs, ffi::RemainingRets outputs, Allocate allocate) {
+  try {
+    std::vector<ffi::AnyBuffer> buffers;
+    for (size_t i = 0; i < inputs.size(); ++i) buffers.push_back(*inputs.get<ffi::AnyBuffer>(i));
+    for (size_t i = 0; i < outputs.size(); ++i) buffers.push_back(**outputs.get<ffi::AnyBuffer>(i));
+    const Dtype dtype = dtype_of(buffers.at(0));
+    Shapes shapes;
+    std::vector<void*> addresses;
+    for (const ffi::AnyBuffer& buffer : buffers) {
+      if (dtype_of(buffer) != dtype) throw std::invalid_argument("buffers must share one dtype");
+      shapes.emplace_back(buffer.dimensions().begin(), buffer.dimensions().end());
+      addresses.push_back(buffer.untyped_data());
+    }
+    const auto plan = find_plan({std::string(description), device, dtype, std::move(shapes)});
+    if (plan->workspace > 0) {
+      addresses.push_back(allocate(plan->workspace));
+      if (!addresses.back()) {
+        return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                          "diffqr: out of memory for a workspace of " +
+                              std::to_string(plan->workspace) + " bytes");
+      }
+    }
+    plan->run(addresses, stream);
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("diffqr: ") + error.what());
+  }
+}
+
+// XLA's allocator is ordered with the compute stream, so scratch memory may go back at once.
+ffi::Error on_gpu(void* stream, int32_t device, ffi::ScratchAllocator scratch,
+                  std::string_view problem, ffi::RemainingArgs inputs, ffi::RemainingRets outputs) {
+  return execute(problem, device, stream, inputs, outputs,
+                 [&](size_t bytes) { return scratch.Allocate(bytes).value_or(nullptr); });
+}
+
+ffi::Error on_host(std::string_view problem, ffi::RemainingArgs inputs,
+                   ffi::RemainingRets outputs) {
+  std::unique_ptr<char[]> workspace;
+  return execute(problem, -1, nullptr, inputs, outputs, [&](size_t bytes) {
+    workspace.reset(new (std::nothrow) char[bytes]);
+    return workspace.get();
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(gpu_handler, on_gpu,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::PlatformStream<void*>>()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .Ctx<ffi::ScratchAllocator>()
+                           .Attr<std::string_view>("problem")
+                           .RemainingArgs()
+                           .RemainingRets());
+XLA_FFI_DEFINE_HANDLER(
+    host_handler, on_host,
+    ffi::Ffi::Bind().Attr<std::string_view>("problem").RemainingArgs().RemainingRets());
+
+}  // namespace
+
+void define_ffi(nb::module_& module) {
+  module.def("ffi_handler", [](bool gpu, nb::callable plan) {
+    planner = plan.release().ptr();
+    return nb::capsule(reinterpret_cast<void*>(gpu ? gpu_handler : host_handler));
+  });
+  module.def("ffi_version", [] { return std::pair(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
+}
+
+}  // namespace diffqr

@@ -1,0 +1,95 @@
+// The Python face of the launcher. Only diffqr.core imports it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "ffi.h"
+#include "plan.h"
+#include "tensors.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace diffqr;
+
+namespace {
+
+using Numbers = std::vector<int64_t>;
+using StepFields = std::tuple<Step::Kind, uintptr_t, std::array<unsigned, 4>, nb::bytes,
+                              std::vector<std::pair<size_t, size_t>>>;
+
+// Targets last as long as the process, so a plan's copies need not keep their Python objects alive.
+struct GpuHandle {
+  std::shared_ptr<Gpu> gpu;
+};
+struct BlasHandle {
+  std::shared_ptr<Blas> blas;
+};
+
+Plan make_plan(const GpuHandle* gpu, const BlasHandle* blas, Dtype dtype,
+               const std::vector<std::pair<Numbers, Numbers>>& operands, size_t workspace,
+               const std::vector<StepFields>& steps) {
+  Plan plan{gpu ? gpu->gpu : nullptr, blas ? blas->blas : nullptr, dtype, {}, workspace, {}};
+  for (const auto& [shape, strides] : operands) {
+    if (shape.size() != strides.size()) throw nb::value_error("an axis has no stride");
+    plan.operands.push_back({shape, strides});
+  }
+  for (const auto& [kind, function, grid, bytes, pointers] : steps) {
+    std::vector<uint64_t> words(bytes.size() / sizeof(uint64_t));
+    std::memcpy(words.data(), bytes.data(), words.size() * sizeof(uint64_t));
+    plan.steps.push_back({kind, reinterpret_cast<void*>(function),
+                          Grid{grid[0], grid[1], grid[2], grid[3]}, std::move(words), pointers});
+  }
+  plan.validate();
+  return plan;
+}
+
+}  // namespace
+
+NB_MODULE(_launcher, module) {
+  nb::set_leak_warnings(false);  // cached plans and targets live until exit
+
+  nb::enum_<Dtype>(module, "Dtype")
+      .value("float32", Dtype::kFloat32)
+      .value("float64", Dtype::kFloat64)
+      .value("complex64", Dtype::kComplex64)
+      .value("complex128", Dtype::kComplex128);
+  nb::enum_<Step::Kind>(module, "Kind")
+      .value("kernel", Step::Kind::kKernel)
+      .value("host", Step::Kind::kHost)
+      .value("gemm", Step::Kind::kGemm);
+
+  nb::class_<GpuHandle>(module, "Gpu")
+      .def(nb::new_([](int index) { return GpuHandle{std::make_shared<Gpu>(index)}; }))
+      .def("attribute", [](const GpuHandle& self, int id) { return self.gpu->attribute(id); })
+      .def("load", [](const GpuHandle& self, const nb::bytes& bytes, int shared_bytes) {
+        const std::string image(bytes.c_str(), bytes.size());
+        const nb::gil_scoped_release released;
+        return reinterpret_cast<uintptr_t>(self.gpu->load(image, shared_bytes));
+      });
+  nb::class_<BlasHandle>(module, "Blas")
+      .def(nb::new_([](const std::string& path, const GpuHandle* gpu) {
+             const nb::gil_scoped_release released;
+             return BlasHandle{std::make_shared<Blas>(path, gpu ? gpu->gpu.get() : nullptr)};
+           }),
+           "path"_a, "gpu"_a.none());
+
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::new_(&make_plan), "gpu"_a.none(), "blas"_a.none(), "dtype"_a, "operands"_a,
+           "workspace"_a, "steps"_a)
+      .def_ro("workspace", &Plan::workspace)
+      .def("run", [](const Plan& plan, const nb::list& capsules, uintptr_t stream) {
+        const std::vector<void*> addresses = checked_addresses(plan, capsules);
+        const nb::gil_scoped_release released;
+        plan.run(addresses, reinterpret_cast<void*>(stream));
+      });
+
+  module.attr("workspace_alignment") = kWorkspaceAlignment;
+  module.def("run_count", [] { return run_count.load(); });
+  define_ffi(module);
+}

@@ -1,0 +1,52 @@
+// A plan: the steps that solve one problem, and the tensors that they expect.
+#pragma once
+
+#include <atomic>
+#include <utility>
+
+#include "cuda.h"
+
+namespace diffqr {
+
+// Arguments are eight-byte words. A pointer's word holds an offset in bytes, to which the address
+// of its operand is added at each run.
+struct Step {
+  enum class Kind { kKernel, kHost, kGemm };
+  using HostFunction = void (*)(const void* arguments, const Grid* grid);
+
+  Kind kind;
+  void* function;
+  Grid grid;
+  std::vector<uint64_t> words;
+  std::vector<std::pair<size_t, size_t>> pointers;  // (word, operand)
+};
+
+struct Operand {
+  std::vector<int64_t> shape, strides;
+};
+
+// Plans hold no Python object, so any thread may run or drop one.
+struct Plan {
+  std::shared_ptr<Gpu> gpu;  // null on the host
+  std::shared_ptr<Blas> blas;
+  Dtype dtype;
+  std::vector<Operand> operands;  // the workspace is one more, after these
+  size_t workspace;
+  std::vector<Step> steps;
+
+  // Throws unless every step can run.
+  void validate() const;
+  // Enqueues the steps, given one address for each operand and then the workspace's.
+  void run(const std::vector<void*>& addresses, void* stream) const;
+};
+
+constexpr size_t kMostWords = 128;
+constexpr size_t kWorkspaceAlignment = 256;  // cuBLAS's need; plans reserve the slack for it
+
+inline size_t item_size(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kComplex128 ? 16 : 8;
+}
+
+extern std::atomic<uint64_t> run_count;
+
+}  // namespace diffqr

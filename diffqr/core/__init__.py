@@ -1,0 +1,27 @@
+"""The core: plans an op for one device, and runs it on DLPack tensors or XLA's buffers."""
+
+from ._cache import cache_dir
+from ._compiler import compile_count
+from ._ffi import ffi_handler, ffi_problem, ffi_version
+from ._planner import Layout, get_plan, run_count
+from ._precompile import precompile
+from ._registry import get_target, set_host_target
+from ._target import CoreUnavailable, Limits, Plan, Target
+
+__all__ = [
+    "CoreUnavailable",
+    "Layout",
+    "Limits",
+    "Plan",
+    "Target",
+    "cache_dir",
+    "compile_count",
+    "ffi_handler",
+    "ffi_problem",
+    "ffi_version",
+    "get_plan",
+    "get_target",
+    "precompile",
+    "run_count",
+    "set_host_target",
+]

@@ -1,0 +1,48 @@
+"""Compiled kernels on disk. An entry that is missing, stale or damaged is built again.
+
+cuda-core has such a cache, but importing it can take longer than a warm start may in all.
+"""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+_CHECKSUM_BYTES = 32
+
+
+def cache_dir() -> Path:
+    """``DIFFQR_CACHE_DIR``, else ``diffqr`` in the XDG cache."""
+    if chosen := os.environ.get("DIFFQR_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "diffqr"
+
+
+def cached(key: str, make: Callable[[], bytes]) -> bytes:
+    """What is stored under `key`, else the result of `make`, which is stored if it can be."""
+    path = cache_dir() / hashlib.sha256(key.encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        entry = path.read_bytes()
+        if entry[:_CHECKSUM_BYTES] == _checksum(key, entry[_CHECKSUM_BYTES:]):
+            return entry[_CHECKSUM_BYTES:]
+    content = make()
+    with contextlib.suppress(OSError):  # a read-only or full disk costs time only
+        _write_atomically(path, _checksum(key, content) + content)
+    return content
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def _write_atomically(path: Path, entry: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(entry)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)

@@ -1,0 +1,33 @@
+"""The core as a custom call of XLA."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ._planner import Layout, Options, get_plan
+from ._registry import get_target
+from ._target import Plan, launcher
+
+
+def ffi_version() -> tuple[int, int]:
+    """The version of XLA's FFI headers that the launcher was built on."""
+    return launcher().ffi_version()
+
+
+def ffi_handler(platform: str) -> Any:
+    """The capsule to register with JAX, for "cuda" or "cpu"."""
+    return launcher().ffi_handler(platform == "cuda", _plan)
+
+
+def ffi_problem(name: str, present: Sequence[bool], options: Options) -> str:
+    """The call's `problem` attribute. It holds no address, so compiled programs can be stored."""
+    return json.dumps([name, list(present), list(options)])
+
+
+def _plan(problem: str, device: int, dtype: Any, shapes: list[list[int]]) -> Plan:
+    name, present, options = json.loads(problem)
+    target = get_target("cpu") if device < 0 else get_target("cuda", device)
+    remaining = iter(shapes)
+    inputs = tuple(Layout.dense(next(remaining)) if given else None for given in present)
+    outputs = tuple(map(tuple, remaining))
+    return get_plan(target, name, dtype.name, inputs, outputs, tuple(map(tuple, options)))

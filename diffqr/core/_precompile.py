@@ -1,0 +1,26 @@
+"""Fills the kernel cache ahead of time."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from ._kernel import Kernel
+from ._target import Limits, Target, build_threads
+from .steps import gemm, householder, maps, pullback, solve
+
+
+def every_kernel(limits: Limits, dtype: str) -> list[Kernel]:
+    """All that the planner can choose from."""
+    modules = gemm, householder, maps, pullback, solve
+    return sorted({kernel for module in modules for kernel in module.kernels(limits, dtype)})
+
+
+def precompile(
+    target: Target, dtypes: Iterable[str], progress: Callable[[int, int], object] | None = None
+) -> int:
+    """Build every kernel for `dtypes`, and return their number. Reports (done, total)."""
+    kernels = [kernel for dtype in dtypes for kernel in every_kernel(target.limits, dtype)]
+    with ThreadPoolExecutor(build_threads()) as pool:
+        for done, _ in enumerate(pool.map(target.build, kernels), 1):
+            if progress:
+                progress(done, len(kernels))
+    return len(kernels)

@@ -1,0 +1,94 @@
+"""What the planner needs of a device: its limits, its kernels and its BLAS."""
+
+import abc
+import functools
+import importlib
+import os
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
+
+from ._kernel import Kernel
+
+
+class CoreUnavailable(RuntimeError):
+    """The core cannot serve a device. The message names the cause and the fix."""
+
+
+class Plan(Protocol):
+    """The launcher's plan for one problem."""
+
+    @property
+    def workspace(self) -> int:
+        """Bytes of scratch memory that a run needs."""
+
+    def run(self, capsules: list[Any], stream: int, /) -> None:
+        """Enqueue the work on the present inputs, the outputs and, if any, the workspace."""
+
+
+class Limits(NamedTuple):
+    """The sizes that plans are fitted to."""
+
+    multiprocessors: int
+    shared_bytes: int  # for one block
+    cluster: int  # blocks that can write to each other's shared memory
+    tile_bytes: int = 144 * 1024  # of a block's 256 KiB of registers, those that hold a matrix
+    panel: int = 64  # width of a block reflector; a power of two
+    blas_work: int = 2**33  # multiply-adds from which a plain double product goes to cuBLAS
+    spare_workspace: int = 64 * 2**20  # bytes that a workspace may have over the input's size
+
+
+@functools.cache
+def launcher() -> ModuleType:
+    try:
+        return importlib.import_module("diffqr._launcher")
+    except ImportError as error:
+        raise CoreUnavailable(
+            f"diffqr's compiled launcher did not load ({error}). Reinstall diffqr with pip."
+        ) from error
+
+
+def build_threads() -> int:
+    """How many compilers to run at once."""
+    return min(16, os.cpu_count() or 1)
+
+
+class Target(abc.ABC):
+    """A device that plans run on."""
+
+    description: str
+    limits: Limits
+    automatic: bool  # whether use_core("auto") takes it
+    gpu: Any = None  # the launcher's handle; None on the host
+
+    def __init__(self) -> None:
+        self._functions: dict[Kernel, int] = {}
+        self._lock = threading.Lock()
+
+    @abc.abstractmethod
+    def build(self, kernel: Kernel) -> Any:
+        """Compile a kernel, or fetch it from the cache. Runs on several threads at once."""
+
+    @abc.abstractmethod
+    def load(self, kernel: Kernel, built: Any) -> int:
+        """Return the address by which the launcher calls what `build` made."""
+
+    @abc.abstractmethod
+    def blas_path(self) -> str:
+        """The library that has cuBLAS's strided GEMMs."""
+
+    def functions(self, kernels: Iterable[Kernel]) -> dict[Kernel, int]:
+        """Addresses of kernels, these among them. The missing ones are built in parallel."""
+        missing = set(kernels) - self._functions.keys()
+        if missing:
+            with self._lock, ThreadPoolExecutor(build_threads()) as pool:
+                wanted = list(missing - self._functions.keys())
+                for kernel, built in zip(wanted, pool.map(self.build, wanted), strict=True):
+                    self._functions[kernel] = self.load(kernel, built)
+        return self._functions
+
+    @functools.cached_property
+    def blas(self) -> Any:
+        return launcher().Blas(self.blas_path(), self.gpu)

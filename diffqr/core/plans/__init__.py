@@ -1,0 +1,25 @@
+"""The algorithm of each op. A recipe takes views of its inputs, then of its outputs."""
+
+from collections.abc import Callable
+
+from .._program import Program
+from .._view import View
+from ..steps import gemm
+from . import pullback, qr, reflectors, triangular
+
+
+def matmul(
+    program: Program, a: View, b: View, out: View, adjoint_a: bool = False, adjoint_b: bool = False
+) -> None:
+    gemm.multiply(program, out, a.H if adjoint_a else a, b.H if adjoint_b else b)
+
+
+RECIPES: dict[str, Callable[..., None]] = {
+    "apply_q": reflectors.apply_q,
+    "geqrf": qr.geqrf,
+    "householder_product": reflectors.householder_product,
+    "matmul": matmul,
+    "qr": qr.qr,
+    "qr_pullback": pullback.qr_pullback,
+    "solve_triangular": triangular.solve_triangular,
+}

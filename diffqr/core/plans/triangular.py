@@ -1,0 +1,65 @@
+"""Triangular systems, by recursive halving."""
+
+from .._program import Program, round_up
+from .._view import View
+from ..steps import gemm, solve
+
+
+def solve_triangular(
+    program: Program,
+    t: View,
+    b: View,
+    x: View,
+    *,
+    upper: bool,
+    left: bool,
+    unit_diagonal: bool,
+    adjoint: bool = False,
+) -> None:
+    if adjoint:
+        t, upper = t.H, not upper
+    if left:
+        t, b, x, upper = t.T, b.T, x.T, not upper
+    solve_right(program, x, t, b, upper=upper, unit=unit_diagonal)
+
+
+def solve_right(
+    program: Program,
+    x: View,
+    t: View,
+    s: View,
+    *,
+    upper: bool,
+    inverse: View | None = None,
+    unit: bool = False,
+    lower_s: bool = False,
+) -> None:
+    """Solve X T = S; `x` may be `s`.
+
+    The row `inverse` stands for the reciprocals of T's diagonal. `lower_s` promises that T and S
+    are lower triangular, and that `x` is `s`: the zeros of X are then left as they are.
+    """
+    n, width = t.rows, program.limits.panel
+    if x.empty:
+        return
+    if n <= width:
+        return solve.launch(program, x, t, s, upper=upper, inverse=inverse, unit=unit)
+    middle = round_up(n // 2, width) if n > 2 * width else width
+    head, tail = slice(middle), slice(middle, None)
+    first, second = (head, tail) if upper else (tail, head)
+    rows = tail if lower_s else slice(None)
+
+    def solve_part(rows: slice, part: slice, source: View) -> None:
+        solve_right(
+            program,
+            *(x[rows, part], t[part, part], source[rows, part]),
+            upper=upper,
+            inverse=inverse and inverse[:, part],
+            unit=unit,
+            lower_s=lower_s,
+        )
+
+    solve_part(rows, first, s)
+    known, coupling = x[rows, first], t[first, second]
+    gemm.multiply(program, x[rows, second], known, coupling, plus=s[rows, second], negate=True)
+    solve_part(slice(None), second, x)

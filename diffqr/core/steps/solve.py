@@ -1,0 +1,39 @@
+"""Substitution with a triangle that fits on chip."""
+
+from collections.abc import Iterator
+
+from .._kernel import ITEM_SIZE, Kernel, instance
+from .._program import Program, ceil_div
+from .._target import Limits
+from .._view import View
+
+# For each size of triangle: threads down and across, and the rows of one thread.
+_TEAMS = {8: (2, 4, 4), 16: (4, 4, 4), 32: (8, 8, 4), 64: (32, 8, 2)}
+
+
+def _choose(dtype: str, n: int) -> tuple[Kernel, int]:
+    """The kernel, and the rows that one of its teams solves."""
+    size = next(size for size in _TEAMS if size >= n)
+    tr, tc, rm = _TEAMS[size]
+    threads = max(tr * tc, 64)
+    teams = threads // (tr * tc)
+    name = instance("Solve", dtype, tr, rm, tc, size // tc, threads)
+    shared = teams * size * ((size + 1) * ITEM_SIZE[dtype] + 16)
+    return Kernel("solve.cuh", name, threads, shared, teams=teams), tr * rm
+
+
+def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
+    return (_choose(dtype, size)[0] for size in _TEAMS)
+
+
+def launch(
+    program: Program, x: View, t: View, s: View, *, upper: bool, inverse: View | None, unit: bool
+) -> None:
+    """Solve X T = S. The row `inverse`, if given, stands for the reciprocals of T's diagonal."""
+    if upper:  # reversing both axes makes it lower
+        x, t, s, inverse = x[:, ::-1], t[::-1, ::-1], s[:, ::-1], inverse and inverse[:, ::-1]
+    kernel, rows = _choose(program.dtype, t.rows)
+    tiles = ceil_div(x.rows, rows)
+    count = program.batch * tiles
+    blocks = ceil_div(count, kernel.teams)
+    program.launch(kernel, blocks, t.H, s, inverse, x, count, tiles, x.rows, t.rows, unit)

@@ -1,0 +1,234 @@
+// Runs a kernel's threads as fibers, one cluster at a time.
+//
+// It is as unhelpful as the hardware may be: shared memory starts as NaN, asynchronous copies land
+// as late as allowed, and a warp runs on alone until it must wait for another. Warps start in
+// alternating order, so a missing barrier shows as a wrong result.
+#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#define EMULATOR_RUNTIME
+#include "device.h"
+
+namespace {
+
+constexpr size_t kStackBytes = 128 << 10;
+
+struct Barrier {
+  unsigned arrived = 0, round = 0;
+};
+struct Copy {
+  void* to;
+  char bytes[16];
+  int size;
+};
+struct Warp {
+  Barrier barrier;
+  double lanes[2][32][6];  // what each lane last gave to an exchange
+};
+struct Block {
+  Barrier barrier;
+  std::vector<Warp> warps;
+  std::unique_ptr<char, decltype(&free)> shared{nullptr, free};
+};
+struct Fiber {
+  jmp_buf place;
+  std::unique_ptr<char[]> stack;
+  Block* block;
+  unsigned thread, index;
+  bool done;
+  std::deque<std::vector<Copy>> copies;  // the last group is still open
+  Warp& warp() { return block->warps[thread / 32]; }
+};
+
+std::mutex one_launch;
+std::deque<Fiber> fibers;
+std::vector<Block> blocks;
+Barrier cluster_barrier;
+Fiber* current;
+jmp_buf scheduler;
+uint64_t progress, launches;
+emulator::Grid grid;
+void (*body)(const void*, void*);
+const void* arguments;
+
+[[noreturn]] void fail(const char* fault) {
+  std::fprintf(stderr, "emulator: %s\n", fault);
+  std::abort();
+}
+
+void yield() {
+  if (!_setjmp(current->place)) _longjmp(scheduler, 1);
+}
+void resume(Fiber& fiber) {
+  current = &fiber;
+  if (!_setjmp(scheduler)) _longjmp(fiber.place, 1);
+}
+
+void fiber_main() {
+  for (;;) {
+    yield();
+    body(arguments, current->block->shared.get());
+    current->done = true;
+    ++progress;
+  }
+}
+
+void add_fiber() {
+  current = &fibers.emplace_back();
+  current->stack.reset(new char[kStackBytes]);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {current->stack.get(), 0, kStackBytes};
+  makecontext(&context, fiber_main, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+void wait(Barrier& barrier, unsigned count) {
+  const unsigned round = barrier.round;
+  ++progress;
+  if (++barrier.arrived == count) barrier = {0, round + 1};
+  while (barrier.round == round) yield();
+}
+
+// Gives values to the warp, and returns every lane's.
+template <typename... R>
+const double (*exchange(R... values))[6] {
+  Warp& warp = current->warp();
+  auto& lanes = warp.lanes[warp.barrier.round & 1];
+  int i = 0;
+  ((lanes[current->thread % 32][i++] = values), ...);
+  wait(warp.barrier, 32);
+  return lanes;
+}
+
+void run_cluster(unsigned first_block, bool reversed) {
+  const unsigned count = grid.cluster * grid.threads, warps = count / 32;
+  for (Block& block : blocks) std::memset(block.shared.get(), 0xff, grid.shared_bytes);
+  for (unsigned i = 0; i < count; ++i) {
+    Fiber& fiber = fibers[i];
+    fiber.block = &blocks[i / grid.threads];
+    fiber.thread = i % grid.threads, fiber.index = first_block + i / grid.threads;
+    fiber.done = false;
+    fiber.copies.assign(1, {});
+  }
+  for (unsigned left = count; left > 0;) {
+    const uint64_t at_start = progress;
+    for (unsigned w = 0; w < warps; ++w) {
+      const unsigned first = 32 * (reversed ? warps - 1 - w : w);
+      for (uint64_t seen = ~progress; seen != progress;) {
+        seen = progress;
+        for (unsigned i = first; i < first + 32; ++i) {
+          if (fibers[i].done) continue;
+          resume(fibers[i]);
+          left -= fibers[i].done;
+        }
+      }
+    }
+    if (progress == at_start) fail("threads wait for each other for ever");
+  }
+}
+
+float to_tf32(float x) { return from_bits(to_bits(x) & 0xffffe000u); }
+float truncate(double x) {
+  const float rounded = x;
+  return std::isfinite(rounded) && std::fabs(rounded) > std::fabs(x) ? std::nextafter(rounded, 0.f)
+                                                                     : rounded;
+}
+
+// Entry `i` of this lane's part of a 16 x 8 product, added to `sum`.
+double product_entry(const double (*lanes)[6], int i, double sum) {
+  const int g = current->thread % 32 / 4, column = current->thread % 4 * 2 + i % 2;
+  for (int k = 0; k < 8; ++k) {
+    sum = std::fma(lanes[4 * g + k % 4][i / 2 + k / 4 * 2], lanes[4 * column + k % 4][4 + k / 4],
+                   sum);
+  }
+  return sum;
+}
+
+void settle(Mailbox& box) {
+  if (box.expecting && box.missing == 0) box = {0, 0, short(!box.parity)};
+  ++progress;
+}
+
+}  // namespace
+
+void emulator::launch(void (*kernel)(const void*, void*), const void* args, const Grid& shape) {
+  const std::lock_guard<std::mutex> lock(one_launch);
+  body = kernel, arguments = args, grid = shape;
+  if (grid.threads % 32 || grid.blocks % grid.cluster) fail("the grid is ragged");
+  while (fibers.size() < grid.cluster * grid.threads) add_fiber();
+  blocks.clear();
+  blocks.resize(grid.cluster);
+  for (Block& block : blocks) {
+    block.warps.resize(grid.threads / 32);
+    block.shared.reset(static_cast<char*>(aligned_alloc(16, grid.shared_bytes / 16 * 16 + 16)));
+  }
+  for (unsigned first = 0; first < grid.blocks; first += grid.cluster) {
+    run_cluster(first, ++launches & 1);
+  }
+}
+
+void emulator::start_copy(void* to, const void* from, int valid, int bytes) {
+  if ((uintptr_t(to) | uintptr_t(from)) % bytes) fail("an asynchronous copy is misaligned");
+  Copy copy{to, {}, bytes};
+  std::memcpy(copy.bytes, from, valid);
+  std::memset(to, 0xff, bytes);
+  current->copies.back().push_back(copy);
+}
+void commit_copies() { current->copies.emplace_back(); }
+void emulator::finish_copies(int pending) {
+  for (auto& groups = current->copies; int(groups.size()) > pending + 1; groups.pop_front()) {
+    for (const Copy& copy : groups.front()) std::memcpy(copy.to, copy.bytes, copy.size);
+  }
+}
+
+void* emulator::in_block(void* shared, int rank) {
+  return blocks.at(rank).shared.get() + (static_cast<char*>(shared) - current->block->shared.get());
+}
+
+int thread_index() { return current->thread; }
+unsigned block_index() { return current->index; }
+void sync_warp() { wait(current->warp().barrier, 32); }
+void sync_block() { wait(current->block->barrier, grid.threads); }
+void sync_cluster() { wait(cluster_barrier, grid.cluster * grid.threads); }
+
+double shuffle_real(double x, int lane, int width) {
+  const int source = (current->thread % 32 & -width) | (lane & (width - 1));
+  return exchange(x)[source][0];
+}
+float shuffle_real(float x, int lane, int width) { return shuffle_real(double(x), lane, width); }
+
+void mma(float (&d)[4], const float (&a)[4], const float (&b)[2]) {
+  const auto lanes = exchange(to_tf32(a[0]), to_tf32(a[1]), to_tf32(a[2]), to_tf32(a[3]),
+                              to_tf32(b[0]), to_tf32(b[1]));
+  for (int i = 0; i < 4; ++i) d[i] = truncate(product_entry(lanes, i, d[i]));
+}
+void mma(double (&d)[4], const double (&a)[4], const double (&b)[2]) {
+  const auto lanes = exchange(a[0], a[1], a[2], a[3], b[0], b[1]);
+  for (int i = 0; i < 4; ++i) d[i] = product_entry(lanes, i, d[i]);
+}
+
+void open_mailbox(Mailbox& box) { box = {}; }
+void expect_mail(Mailbox& box, int bytes) {
+  box.missing += bytes, box.expecting = 1;
+  settle(box);
+}
+void deliver(Mailbox& box, int bytes) {
+  box.missing -= bytes;
+  settle(box);
+}
+void await_mail(Mailbox& box, int round_parity) {
+  while (box.parity == round_parity) yield();
+  ++progress;
+}
