@@ -61,17 +61,23 @@ class Framework:
 
     def with_backward(self, qr: Function) -> Function:
         """``(x, q_bar, r_bar) -> x_bar``, by a forward and a backward pass through `qr`."""
-        return lambda x, q_bar, r_bar: diffqr.qr_pullback(*qr(x), q_bar, r_bar)
+
+        def both_passes(x: Any, q_bar: Any, r_bar: Any) -> Any:
+            q, r = qr(x)
+            return diffqr.qr_pullback(q, r, q_bar, r_bar)
+
+        return both_passes
 
     def own(self, op: str) -> Function | None:
         """The framework's own "qr", "geqrf" or "pullback" (both passes), if it has one."""
         qr = self.xp.linalg.qr
         return {"qr": qr, "geqrf": functools.partial(qr, mode="raw")}.get(op)
 
-    def call_ms(self, f: Function, args: Sequence[Any], *, least: int = 3) -> float:
+    def call_ms(self, f: Function, args: Sequence[Any], *, brief: bool = False) -> float:
         """The time of a whole call, until its result is ready.
 
-        The first call warms up. With ``least=1`` it is itself the result if it took over a second.
+        The first call warms up. If `brief`, a call of over 50 ms is timed only once more, and one
+        of over a second, which warming up hardly changes, is itself the result.
         """
         f = self.prepare(f, args)
 
@@ -81,7 +87,9 @@ class Framework:
             return (time.perf_counter() - start) * 1e3
 
         first = once()
-        return first if least == 1 and first > 1e3 else median_ms(once, least=least)
+        if brief and first > 50:
+            return first if first > 1e3 else median_ms(once, least=1)
+        return median_ms(once)
 
 
 class Torch(Framework):

@@ -102,7 +102,7 @@ class Harness:
             peer = self.peers[name]
             if own := peer.own(op):
                 try:
-                    times[f"{name}_ms"] = peer.call_ms(own, [peer.put(x) for x in args], least=1)
+                    times[f"{name}_ms"] = peer.call_ms(own, [peer.put(x) for x in args], brief=True)
                 except Exception as error:  # a peer's failure is no failure of the row
                     print(f"    {name} failed on {op} of {problem}: {error}", file=sys.stderr)
         speedup = {"speedup": min(times.values()) / call_ms} if times else {}
