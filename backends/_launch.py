@@ -24,7 +24,7 @@ def refuse_core(op: Op, where: str, route: str) -> None:
 
 def choose_target(
     op: Op, platform: str, index: int, route: str, connect: Callable[[str], None] | None = None
-) -> Any:
+) -> core.Target | None:
     """The core's target for this device, or None for the portable form.
 
     `connect` readies a framework for the platform's core, and may find it unavailable too.
@@ -63,13 +63,26 @@ def plan_options(
     return tuple(op.plan_options(dtype, shapes, *options).items())
 
 
-@functools.lru_cache(maxsize=256)
-def find_plan(
-    target: Any, op: Op, dtype: str, layouts: tuple[Any, ...], options: Options
-) -> tuple[Any, tuple[Shape, ...]]:
-    """The plan and the output shapes, given each input's (shape, element strides) or None."""
-    inputs = tuple(None if x is None else core.Layout(tuple(x[0]), x[1]) for x in layouts)
-    shapes = tuple(None if x is None else x.shape for x in inputs)
-    outputs = op.shapes(*shapes, *options)
-    settings = plan_options(op, dtype, shapes, options)
-    return core.get_plan(target, op.plan, dtype, inputs, outputs, settings), outputs
+class Problem:
+    """One call of an op in the core, given each input's (shape, element strides) or None.
+
+    Allocate outputs of these `shapes` before asking for the `plan`, so that a problem too large
+    for memory meets the framework's own error.
+    """
+
+    def __init__(
+        self, target: core.Target, op: Op, dtype: str, layouts: tuple[Any, ...], options: Options
+    ) -> None:
+        assert op.plan is not None
+        inputs = tuple(None if x is None else core.Layout(tuple(x[0]), x[1]) for x in layouts)
+        shapes = tuple(None if x is None else x.shape for x in inputs)
+        self.shapes = op.shapes(*shapes, *options)
+        settings = plan_options(op, dtype, shapes, options)
+        self._key = (target, op.plan, dtype, inputs, self.shapes, settings)
+
+    @functools.cached_property
+    def plan(self) -> core.Plan:
+        return core.get_plan(*self._key)
+
+
+find_problem = functools.lru_cache(maxsize=256)(Problem)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from diffqr.backends._backend import Backend
-from diffqr.backends._launch import find_plan
+from diffqr.backends._launch import find_problem
 from diffqr.ops import Array, Arrays, Op, Options
 
 
@@ -65,9 +65,10 @@ class NdarrayBackend(Backend):
             x = self.readable(x)
             layouts.append((x.shape, tuple([stride // size for stride in x.strides])))
             operands.append(x)
-        plan, shapes = find_plan(target, op, self.precisions[dtype], tuple(layouts), options)
-        outputs = tuple([empty(shape, dtype) for shape in shapes])
+        problem = find_problem(target, op, self.precisions[dtype], tuple(layouts), options)
+        outputs = tuple([empty(shape, dtype) for shape in problem.shapes])
         operands += outputs
+        plan = problem.plan
         if plan.workspace:
             operands.append(empty(plan.workspace, np.uint8))
         plan.run([self.export(x) for x in operands], stream)

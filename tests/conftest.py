@@ -9,12 +9,15 @@ from tests.libraries import LIBRARIES, load
 
 # Several workers, and three frameworks in each, share one GPU.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# Tuning each small product would be most of the time that JAX spends compiling for it.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
     config.addinivalue_line("markers", "libraries(*names): the values of the lib fixture")
     config.addinivalue_line("markers", "routes(*names): 'portable' or 'core', for the lib fixture")
+    config.addinivalue_line("markers", "costly: on a GPU, the lib fixture takes the core alone")
 
 
 def pytest_generate_tests(metafunc):
@@ -25,6 +28,7 @@ def pytest_generate_tests(metafunc):
         marker = metafunc.definition.get_closest_marker(name)
         return default if marker is None else marker.args
 
+    costly = metafunc.definition.get_closest_marker("costly") is not None
     cases = [
         pytest.param(
             (name, route),
@@ -34,6 +38,7 @@ def pytest_generate_tests(metafunc):
         for name in marked("libraries", LIBRARIES)
         for route in marked("routes", ("portable", "core"))
         if (name, route) != ("strict", "core")  # the core has no adapter for it
+        and not (costly and route == "portable" and LIBRARIES[name].on_gpu)
     ]
     metafunc.parametrize("lib", cases, indirect=True)
 

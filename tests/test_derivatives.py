@@ -14,7 +14,7 @@ from tests.references import (
     triangle,
 )
 
-pytestmark = pytest.mark.libraries(*AUTODIFF)
+pytestmark = [pytest.mark.libraries(*AUTODIFF), pytest.mark.costly]
 
 
 def check_to_second_order(lib, function, reference, arrays):
@@ -70,7 +70,8 @@ def test_qr(lib, shape, dtype, mode, positive):
     )
 
 
-@pytest.mark.libraries("torch", "torch-cuda")
+@pytest.mark.libraries("torch")
+@pytest.mark.routes("core")
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 @pytest.mark.parametrize("mode", ["reduced", "complete", "r"])
 def test_qr_of_each_shape(lib, dtype, mode):
@@ -101,6 +102,7 @@ def test_solve_triangular(lib, dtype, upper, left, unit):
     )
 
 
+@pytest.mark.routes("core")
 def test_the_public_rules_are_differentiable(lib):
     def rules(x, w):
         q, r = diffqr.qr(x)

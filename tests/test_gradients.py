@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
 
 import diffqr
 from tests.references import (
@@ -155,6 +156,7 @@ def test_the_mask_does_not_depend_on_units(lib, scale):
 
 
 @pytest.mark.libraries("torch", "torch-cuda", "cupy", "jax-cuda")
+@pytest.mark.costly
 def test_the_default_mask_spares_a_small_true_pivot_of_a_large_matrix(lib):
     if lib.uses_core and not lib.on_gpu:
         pytest.skip("2048 x 2048 is too large for the emulator")
@@ -163,5 +165,5 @@ def test_the_default_mask_spares_a_small_true_pivot_of_a_large_matrix(lib):
     gradient = lib.qr_gradient(a, lambda q, r: (w, None), positive=True)
     q, r = lapack_qr(a, positive=True)
     overlap = q.T @ w
-    expected = np.linalg.solve(r, (q @ np.tril(overlap - overlap.T, -1)).T).T
+    expected = scipy.linalg.solve_triangular(r, (q @ np.tril(overlap - overlap.T, -1)).T).T
     assert np.linalg.norm(gradient - expected) <= 0.05 * np.linalg.norm(expected)

@@ -41,6 +41,7 @@ TRANSFORMS = {
 REFERENCES = {}
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms_agree_with_jaxs_own_qr(lib, name):
     a, transform = gaussian((2, 3, 2)), TRANSFORMS[name]

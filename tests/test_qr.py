@@ -41,7 +41,7 @@ def test_random_problems_of_any_rank_are_reconstructed(lib):
 def test_result_names_its_factors(lib):
     result = diffqr.qr(lib.asarray(gaussian((2, 5, 3))))
     assert isinstance(result, diffqr.QRResult)
-    assert (tuple(result.Q.shape), tuple(result.R.shape)) == ((2, 5, 3), (2, 3, 3))
+    assert (lib.to_numpy(result.Q).shape, lib.to_numpy(result.R).shape) == ((2, 5, 3), (2, 3, 3))
 
 
 def test_positive_is_continuous_where_lapacks_sign_jumps(lib):

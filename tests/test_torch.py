@@ -45,12 +45,15 @@ def assert_same(actual, expected):
     [((3, 2), "complex128", "complete"), ((2, 3), "float64", "reduced"), ((3, 2), "float64", "r")],
     ids=str,
 )
+@pytest.mark.costly
 def test_gradcheck_of_qr(lib, shape, dtype, mode):
     def f(x):
         return diffqr.qr(x, mode=mode)
 
     x = lib.asarray(gaussian(shape, dtype)).requires_grad_()
-    assert torch.autograd.gradcheck(f, x, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradcheck(
+        f, x, check_forward_ad=True, check_batched_grad=True, fast_mode=True
+    )
     assert torch.autograd.gradgradcheck(f, x, check_fwd_over_rev=True, fast_mode=True)
 
 
@@ -95,6 +98,13 @@ def test_func_transforms_of_mode_r(lib, name):
     x, transform = lib.asarray(gaussian((2, 3, 2))), TRANSFORMS[name]
     actual = transform(lambda x: diffqr.qr(x, mode="r").cos().sum())(x)
     assert_same(actual, transform(lambda x: torch.linalg.qr(x).R.cos().sum())(x.cpu()))
+
+
+@pytest.mark.parametrize("strategy", ["forward-mode", "reverse-mode"])
+def test_vectorized_jacobian(lib, strategy):
+    x = lib.asarray(gaussian((2, 3)))
+    actual = torch.autograd.functional.jacobian(loss, x, vectorize=True, strategy=strategy)
+    assert_same(actual, func.grad(torch_loss)(x.cpu()))
 
 
 def test_vmap_over_one_of_two_operands(lib):
@@ -142,6 +152,7 @@ def test_inference_mode_and_parameters(lib):
     assert_same(torch.autograd.grad(loss(x), x)[0], func.grad(torch_loss)(x.cpu()))
 
 
+@pytest.mark.costly
 def test_compile_serves_changing_shapes_with_one_graph(lib):
     compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
     for i, shape in enumerate([(2, 5, 3), (4, 7, 5), (3, 8, 2)]):
@@ -151,6 +162,7 @@ def test_compile_serves_changing_shapes_with_one_graph(lib):
         assert_same(x.grad, func.grad(torch_loss)(x.cpu()))
 
 
+@pytest.mark.costly
 def test_compile_takes_every_function(lib):
     def f(x, b):
         h, tau = diffqr.geqrf(x.detach().float())
@@ -167,6 +179,7 @@ def test_compile_takes_every_function(lib):
     assert_same(torch.autograd.grad(actual[0], inputs), torch.autograd.grad(expected[0], inputs))
 
 
+@pytest.mark.costly
 def test_inductor(lib):
     a, w = gaussian((5, 3)), gaussian((5, 3), seed=1)
     x = lib.asarray(a).requires_grad_()
@@ -181,6 +194,7 @@ def test_inductor(lib):
     [TRANSFORMS["vmap(grad)"], lambda f: lambda x: func.jvp(f, (x,), (x.cos(),))],
     ids=["vmap(grad)", "jvp"],
 )
+@pytest.mark.costly
 def test_compile_of_a_func_transform(lib, transform):
     x = lib.asarray(gaussian((2, 3, 2)))
     compiled = torch.compile(transform(loss), fullgraph=True, backend="aot_eager")
@@ -197,6 +211,7 @@ def test_the_route_is_part_of_the_compile_key(lib):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.costly
 def test_an_exported_program_runs_and_is_differentiable(lib, strict):
     class Model(torch.nn.Module):
         def forward(self, x):

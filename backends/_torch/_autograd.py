@@ -99,8 +99,7 @@ class Call(Step):
                 continue
             inner = debug_unwrap(x, recurse=False)
             if inner is x:
-                varied = x.requires_grad and torch.is_grad_enabled()
-                varied = varied or unpack_dual(x).tangent is not None
+                varied = (x.requires_grad and torch.is_grad_enabled()) or _may_have_tangent(x)
             else:  # vmap's wrapper hides an axis, and comes back here without it
                 varied = inner.ndim == x.ndim
             if varied and self.op.stand_in is not None:
@@ -150,6 +149,13 @@ class Call(Step):
         self.op.require_derivative()
         scope = Scope(self.library)
         return Formula(lambda *inputs: self.op.portable(scope, *inputs, *self.options))
+
+
+def _may_have_tangent(x: Tensor) -> bool:
+    try:
+        return unpack_dual(x).tangent is not None
+    except RuntimeError:  # the batched tensors of jacobian(vectorize=True) cannot be asked
+        return True
 
 
 def _record(ctx: Any, step: Step, inputs: Arrays, outputs: Arrays) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from diffqr.backends._backend import Backend
-from diffqr.backends._launch import choose_target, find_plan
+from diffqr.backends._launch import choose_target, find_problem
 from diffqr.ops import Arrays, Op, Options, Scope
 
 LIBRARY = torch.library.Library("diffqr", "DEF")
@@ -76,9 +76,10 @@ def _launch(
             x = x.clone()
         layouts.append((x.shape, x.stride()))
         operands.append(x)
-    plan, shapes = find_plan(target, op, backend.precisions[dtype], tuple(layouts), options)
-    outputs = tuple([first.new_empty(shape) for shape in shapes])
+    problem = find_problem(target, op, backend.precisions[dtype], tuple(layouts), options)
+    outputs = tuple([first.new_empty(shape) for shape in problem.shapes])
     operands += outputs
+    plan = problem.plan
     if plan.workspace:
         operands.append(first.new_empty(plan.workspace, dtype=torch.uint8))
     plan.run([to_dlpack(x) for x in operands], stream)
