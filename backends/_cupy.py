@@ -15,8 +15,6 @@ _TF32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")
 
 
 class CupyBackend(NdarrayBackend):
-    exports_negative_strides = False  # its DLPack export divides strides as unsigned numbers
-
     def address(self, x: Array) -> int:
         return x.data.ptr
 

@@ -13,8 +13,6 @@ from diffqr.ops import Array, Arrays, Op, Options
 class NdarrayBackend(Backend):
     """An adapter for `module`, which is NumPy or CuPy."""
 
-    exports_negative_strides = True
-
     def __init__(self, module: Any, xp: Any) -> None:
         super().__init__(module.__name__, xp)
         self.module = module
@@ -48,8 +46,6 @@ class NdarrayBackend(Backend):
             offsets |= stride
         if offsets % x.itemsize:  # copied as bytes, since CuPy's own kernels would fault too
             return x[..., None].view(np.uint8).copy().view(x.dtype)[..., 0]
-        if offsets < 0 and not self.exports_negative_strides:
-            return x.copy()
         return x
 
     def launch(self, target: Any, op: Op, inputs: Arrays, options: Options, stream: int) -> Arrays:

@@ -7,9 +7,9 @@
 #define MEMBER static __device__ __forceinline__
 
 // Makes a kernel of a struct with Args, Shared, threads, min_blocks and run().
-#define DIFFQR_ENTRY(Kernel)                                                        \
+#define DIFFQR_ENTRY(name, Kernel)                                                  \
   extern "C" __global__ void __launch_bounds__(Kernel::threads, Kernel::min_blocks) \
-      entry(const Kernel::Args args) {                                              \
+      name(const Kernel::Args args) {                                               \
     extern __shared__ __align__(16) unsigned char memory[];                         \
     Kernel::run(args, *reinterpret_cast<Kernel::Shared*>(memory));                  \
   }
@@ -33,6 +33,35 @@ DEVICE unsigned to_bits(float x) { return __float_as_uint(x); }
 DEVICE unsigned long long to_bits(double x) { return __double_as_longlong(x); }
 DEVICE float from_bits(unsigned x) { return __uint_as_float(x); }
 DEVICE double from_bits(unsigned long long x) { return __longlong_as_double(x); }
+
+// Guarded access to one or two reals in global memory; a load that is not `wanted` gives zeros.
+// Written with `if`, a tile's many guards become as many branches, and compile three times slower.
+#define DIFFQR_GUARDED_ACCESS(R, type, reg)                                                \
+  DEVICE void load_if(bool wanted, const void* from, R& x) {                               \
+    x = 0;                                                                                 \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global." type " %0, [%1]; }" \
+                 : "+" reg(x)                                                              \
+                 : "l"(from), "r"(int(wanted)));                                           \
+  }                                                                                        \
+  DEVICE void load_if(bool wanted, const void* from, R& x, R& y) {                         \
+    x = y = 0;                                                                             \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2." type             \
+                 " {%0, %1}, [%2]; }"                                                      \
+                 : "+" reg(x), "+" reg(y)                                                  \
+                 : "l"(from), "r"(int(wanted)));                                           \
+  }                                                                                        \
+  DEVICE void store_if(bool wanted, void* to, R x) {                                       \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global." type                \
+                 " [%1], %0; }" ::reg(x),                                                  \
+                 "l"(to), "r"(int(wanted)));                                               \
+  }                                                                                        \
+  DEVICE void store_if(bool wanted, void* to, R x, R y) {                                  \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2." type             \
+                 " [%2], {%0, %1}; }" ::reg(x),                                            \
+                 reg(y), "l"(to), "r"(int(wanted)));                                       \
+  }
+DIFFQR_GUARDED_ACCESS(float, "f32", "f")
+DIFFQR_GUARDED_ACCESS(double, "f64", "d")
 
 DEVICE unsigned shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 

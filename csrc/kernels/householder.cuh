@@ -53,9 +53,11 @@ struct Householder {
   using Matrix = Tile<T, period, RM, TC, CN>;
   using Sums = Columns<T, TR, TC, CN, Blocks>;
   static constexpr int N = Matrix::columns;
-  // Within a run of this many steps the pivot stays in one register slot.
-  static constexpr int run_length = lesser(period, TC);
-  static constexpr int runs = lesser(Matrix::rows, N) / run_length;
+  // Steps come in runs, one for each slot of columns, and each run has code of its own. Its pivots
+  // lie in `span` slots of rows. Shorter runs would skip more rows, but compile too slowly.
+  static constexpr int span = greater(1, TC / period);
+  static constexpr int runs = lesser(Matrix::rows, N) / TC;
+  static_assert(Matrix::rows % TC == 0, "a run must be whole: give the bucket more rows");
   static_assert(Sums::in_one_warp || teams == 1, "a team of several warps needs its own block");
 
   enum Output : Index {
@@ -124,38 +126,45 @@ struct Householder {
     for (int i = I; i < RM; ++i) a.at[i][c] = multiply_add(x[i], -weight, a.at[i][c]);
   }
 
-  // Makes reflector j, whose pivot is in slot (I, C), and applies it to the later columns.
+  // Makes reflector j, whose run starts in slot (I, C), and applies it to the later columns.
   template <int I, int C>
-  MEMBER void eliminate(Matrix& a, Sums& sums, int j, Step* steps) {
+  MEMBER void eliminate(Matrix& a, Sums& sums, int j, Step* steps, bool positive) {
     const int owner = j % TC;
     T x[RM], dot[CN], pivot[CN];
     fetch<I, C>(a, owner, x);
-    if (a.row(I) <= j) x[I] = T(0);
-    project<I, C>(a, x, dot);
 #pragma unroll
-    for (int c = C; c < CN; ++c) pivot[c] = a.at[I][c];
+    for (int i = I; i < I + span; ++i) {
+      x[i] = a.row(i) <= j ? T(0) : x[i];
+#pragma unroll
+      for (int c = C; c < CN; ++c) pivot[c] = i == I || a.row(i) == j ? a.at[i][c] : pivot[c];
+    }
+    project<I, C>(a, x, dot);
     sums.template sum_and_share<C>(dot, pivot, j % period);
     const Reflector<T> h(shuffle(pivot[C], owner, TC), shuffle(real(dot[C]), owner, TC));
 #pragma unroll
     for (int c = C; c < CN; ++c) {
       T weight = conj(h.tau) * multiply_add(conj(h.inverse), dot[c], pivot[c]);
       if (c == C && a.tc <= owner) weight = T(0);
-      if (a.row(I) == j) a.at[I][c] = c == C && a.tc == owner ? T(h.beta) : a.at[I][c] - weight;
+      const T finished = c == C && a.tc == owner ? T(h.beta) : pivot[c] - weight;
+#pragma unroll
+      for (int i = I; i < I + span; ++i) a.at[i][c] = a.row(i) == j ? finished : a.at[i][c];
       subtract<I>(a, c, x, weight * h.inverse);
     }
-    if (a.tr % TR == 0 && a.tc == owner) steps[j] = {h.tau, h.inverse, R(h.beta < 0 ? -1 : 1)};
+    if (a.tr % TR == 0 && a.tc == owner)
+      steps[j] = {h.tau, h.inverse, R(positive && h.beta < 0 ? -1 : 1)};
   }
 
-  // Replaces explicit reflector j by column j of the identity, and applies it from there on.
+  // Replaces explicit reflector j by column j of the signed identity, and applies it from there on.
   template <int I, int C>
   MEMBER void accumulate(Matrix& a, Sums& sums, int j, const Step* steps) {
     const int owner = j % TC;
     const T tau = steps[j].tau;
+    const R sign = steps[j].sign;
     T x[RM], dot[CN];
     fetch<I, C>(a, owner, x);
 #pragma unroll
     for (int i = I; i < RM; ++i) {
-      if (a.tc == owner) a.at[i][C] = T(i == I && a.row(I) == j ? 1 : 0);
+      a.at[i][C] = a.tc == owner ? T(i < I + span && a.row(i) == j ? sign : 0) : a.at[i][C];
     }
     project<I, C>(a, x, dot);
     sums.template reduce<Add, C>(dot);
@@ -163,21 +172,21 @@ struct Householder {
     for (int c = C; c < CN; ++c) subtract<I>(a, c, x, c == C && a.tc < owner ? T(0) : tau * dot[c]);
   }
 
-  MEMBER void factor(Matrix& a, Sums& sums, int k, Step* steps) {
+  MEMBER void factor(Matrix& a, Sums& sums, int k, Step* steps, bool positive) {
     static_for<0, runs>([&](auto index) {
-      constexpr int first = decltype(index)::value * run_length;
+      constexpr int first = decltype(index)::value * TC;
 #pragma unroll 1
-      for (int j = first; j < lesser(first + run_length, k); ++j) {
-        eliminate<first / period, first / TC>(a, sums, j, steps);
+      for (int j = first; j < lesser(first + TC, k); ++j) {
+        eliminate<first / period, first / TC>(a, sums, j, steps, positive);
       }
     });
   }
 
   MEMBER void form_q(Matrix& a, Sums& sums, int k, const Step* steps) {
     static_for<0, runs>([&](auto index) {
-      constexpr int first = (runs - 1 - decltype(index)::value) * run_length;
+      constexpr int first = (runs - 1 - decltype(index)::value) * TC;
 #pragma unroll 1
-      for (int j = lesser(first + run_length, k) - 1; j >= first; --j) {
+      for (int j = lesser(first + TC, k) - 1; j >= first; --j) {
         accumulate<first / period, first / TC>(a, sums, j, steps);
       }
     });
@@ -201,7 +210,7 @@ struct Householder {
     Step* steps = shared.steps[team];
 
     Matrix a(block_index() % Blocks * team_size + member);
-    a.load(args.a.matrix(b, piece), m, n);
+    a.load(args.a.matrix(b, piece), m, args.output == kQFromPacked ? k : n);
     Sums sums(shared.sums, a.tr, a.tc);
     R unscale[CN] = {};
     if (args.output == kQFromPacked) {
@@ -210,7 +219,7 @@ struct Householder {
       sync_team();  // publishes the steps
     } else {
       equilibrate(a, sums, unscale);
-      factor(a, sums, k, steps);
+      factor(a, sums, k, steps, args.positive);
       sync_team();  // publishes the steps
       if (args.tau && live && a.tr < TR) {
         for (int j = member; j < k; j += team_size) tau.at(0, j) = steps[j].tau;
@@ -220,35 +229,26 @@ struct Householder {
     T inverse[CN];
 #pragma unroll
     for (int c = 0; c < CN; ++c) inverse[c] = a.column(c) < k ? steps[a.column(c)].inverse : T(0);
-    const auto sign = [&](int j) { return args.positive && j < k ? steps[j].sign : R(1); };
     a.each([&](int i, int c) {
-      a.at[i][c] = below(a, i, c) ? a.at[i][c] * inverse[c] : a.at[i][c] * unscale[c];
+      a.at[i][c] = a.at[i][c] * (below(a, i, c) ? inverse[c] : T(unscale[c]));
     });
     if (args.r) {
       R signs[RM];
 #pragma unroll
-      for (int i = 0; i < RM; ++i) signs[i] = i * period < N ? sign(a.row(i)) : R(1);
-      a.store(row_major(args.r.matrix(b, piece)), live ? args.r_rows : 0, n,
-              [&](int i, int c) { return below(a, i, c) ? T(0) : a.at[i][c] * signs[i]; });
+      for (int i = 0; i < RM; ++i)
+        signs[i] = i * period < N && a.row(i) < k ? steps[a.row(i)].sign : R(1);
+      // Rows of R past the N-th exist only beside a complete Q, which needs that many columns.
+      a.store(
+          row_major(args.r.matrix(b, piece)), live ? args.r_rows : 0, n,
+          [&](int i, int c) { return below(a, i, c) ? T(0) : a.at[i][c] * signs[i]; }, N);
     }
     if (args.out) {
       if (args.output != kPacked) {
         a.each([&](int i, int c) {
-          if (!below(a, i, c)) a.at[i][c] = T(a.row(i) == a.column(c) ? 1 : 0);
+          a.at[i][c] = below(a, i, c) ? a.at[i][c] : T(a.row(i) == a.column(c) ? 1 : 0);
         });
       }
-      if (args.output >= kQ) {
-        if (args.output == kQFromPacked) {
-          // Columns past the last reflector are not part of the input, and may hold NaN.
-          a.each([&](int i, int c) {
-            if (below(a, i, c) && a.column(c) >= k) a.at[i][c] = T(0);
-          });
-        }
-        form_q(a, sums, k, steps);
-        if (args.positive) {
-          a.each([&](int i, int c) { a.at[i][c] = a.at[i][c] * sign(a.column(c)); });
-        }
-      }
+      if (args.output >= kQ) form_q(a, sums, k, steps);
       a.store(row_major(args.out.matrix(b, piece)), m, args.out_columns);
     }
     sums.finish();

@@ -53,7 +53,7 @@ template <typename T, int TR, int RM, int TC, int CN, int B>
 DEVICE void substitute(Tile<T, TR, RM, TC, CN>& s, const Square<T, B>& u, const T* inverse, int n) {
   static_for<0, CN>([&](auto index) {
     constexpr int C = CN - 1 - decltype(index)::value;
-#pragma unroll 2
+#pragma unroll(RM* CN > 16 ? 1 : 2)
     for (int j = lesser(n, (C + 1) * TC) - 1; j >= C * TC; --j) {
       const int owner = j % TC;
       const T scale = inverse[j];
@@ -63,7 +63,7 @@ DEVICE void substitute(Tile<T, TR, RM, TC, CN>& s, const Square<T, B>& u, const 
 #pragma unroll
       for (int i = 0; i < RM; ++i) {
         const T x = shuffle(s.at[i][C], owner, TC) * scale;
-        if (s.tc < owner) s.at[i][C] = multiply_add(x, column[C], s.at[i][C]);
+        s.at[i][C] = s.tc < owner ? multiply_add(x, column[C], s.at[i][C]) : s.at[i][C];
 #pragma unroll
         for (int c = 0; c < C; ++c) s.at[i][c] = multiply_add(x, column[c], s.at[i][c]);
       }

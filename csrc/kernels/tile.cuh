@@ -43,25 +43,44 @@ struct Tile {
     each([&](int i, int c) { at[i][c] = T(0); });
   }
 
+  // Calls f(i, c, address, inside) for each slot; `inside` says that it is in the leading m x n.
+  template <typename F>
+  DEVICE void each_address(const View<T>& view, int m, int n, F&& f) {
+    char* address = reinterpret_cast<char*>(&view.at(tr, tc));
+    const Index down = view.row * Index(TR * sizeof(T)), across = view.col * Index(TC * sizeof(T));
+    m -= tr, n -= tc;
+#pragma unroll
+    for (int i = 0; i < RM; ++i, address += down) {
+      const int width = i * TR < m ? n : 0;
+#pragma unroll
+      for (int c = 0; c < CN; ++c) f(i, c, address + c * across, c * TC < width);
+    }
+  }
+
   // Reads the leading m x n of `from`, and pads it with zeros.
   DEVICE void load(const View<T>& from, int m, int n) {
-    const View<T> mine = from.from(tr, tc);
-    m -= tr, n -= tc;
-    each([&](int i, int c) {
-      at[i][c] = T(0);
-      if (i * TR < m && c * TC < n) at[i][c] = mine.at(i * TR, c * TC);
+    each_address(from, m, n, [&](int i, int c, const char* address, bool inside) {
+      if constexpr (is_complex<T>) {
+        load_if(inside, address, at[i][c].re, at[i][c].im);
+      } else {
+        load_if(inside, address, at[i][c]);
+      }
     });
     if (is_complex<T> && from.conjugated) each([&](int i, int c) { at[i][c] = conj(at[i][c]); });
   }
 
   // Writes value(i, c), in slots, to the leading m x n of `to`.
+  // A constant `most_rows` bounds m, and saves the code for the other slots.
   template <typename F>
-  DEVICE void store(const View<T>& to, int m, int n, F&& value) {
-    const View<T> mine = to.from(tr, tc);
-    m -= tr, n -= tc;
-    each([&](int i, int c) {
+  DEVICE void store(const View<T>& to, int m, int n, F&& value, int most_rows = rows) {
+    each_address(to, m, n, [&](int i, int c, char* address, bool inside) {
+      if (i * TR >= most_rows) return;
       const T x = value(i, c);
-      if (i * TR < m && c * TC < n) mine.at(i * TR, c * TC) = x;
+      if constexpr (is_complex<T>) {
+        store_if(inside, address, x.re, x.im);
+      } else {
+        store_if(inside, address, x);
+      }
     });
   }
   DEVICE void store(const View<T>& to, int m, int n) {

@@ -100,11 +100,11 @@ int Gpu::attribute(int id) const {
   return value;
 }
 
-void* Gpu::load(const std::string& image, int shared_bytes) const {
+void* Gpu::load(const std::string& image, const char* name, int shared_bytes) const {
   const Setup setup(this);
   void *module, *kernel;
   check(driver().load_module(&module, image.data()), "load a kernel");
-  check(driver().get_function(&kernel, module, "entry"), "find a kernel");
+  check(driver().get_function(&kernel, module, name), "find a kernel");
   check(driver().set_attribute(kernel, kMaxDynamicSharedBytes, shared_bytes),
         "reserve shared memory");
   return kernel;

@@ -22,8 +22,8 @@ class Gpu {
   explicit Gpu(int index);
   int index() const { return index_; }
   int attribute(int id) const;
-  // Loads a compiled module for good, and returns its kernel `entry`.
-  void* load(const std::string& image, int shared_bytes) const;
+  // Loads a compiled module for good, and returns its kernel of that name.
+  void* load(const std::string& image, const char* name, int shared_bytes) const;
   void launch(void* kernel, const Grid& grid, void* arguments, void* stream) const;
 
   // Makes the GPU's context current for a scope. A thread may have another one, or none.

@@ -67,11 +67,12 @@ NB_MODULE(_launcher, module) {
   nb::class_<GpuHandle>(module, "Gpu")
       .def(nb::new_([](int index) { return GpuHandle{std::make_shared<Gpu>(index)}; }))
       .def("attribute", [](const GpuHandle& self, int id) { return self.gpu->attribute(id); })
-      .def("load", [](const GpuHandle& self, const nb::bytes& bytes, int shared_bytes) {
-        const std::string image(bytes.c_str(), bytes.size());
-        const nb::gil_scoped_release released;
-        return reinterpret_cast<uintptr_t>(self.gpu->load(image, shared_bytes));
-      });
+      .def("load",
+           [](const GpuHandle& self, const nb::bytes& bytes, const char* name, int shared_bytes) {
+             const std::string image(bytes.c_str(), bytes.size());
+             const nb::gil_scoped_release released;
+             return reinterpret_cast<uintptr_t>(self.gpu->load(image, name, shared_bytes));
+           });
   nb::class_<BlasHandle>(module, "Blas")
       .def(nb::new_([](const std::string& path, const GpuHandle* gpu) {
              const nb::gil_scoped_release released;

@@ -49,11 +49,13 @@ bool has_type(const Tensor& tensor, Code code, size_t bytes) {
 }
 
 // The stride of an axis of length 1 means nothing, and producers differ in what they report.
+// Strides are compared as addresses wrap, because CuPy divides negative ones as unsigned numbers.
 bool has_strides(const Tensor& tensor, const std::vector<int64_t>& strides) {
   int64_t dense = 1;
   for (int axis = tensor.ndim - 1; axis >= 0; dense *= tensor.shape[axis--]) {
     const int64_t stride = tensor.strides ? tensor.strides[axis] : dense;
-    if (tensor.shape[axis] > 1 && stride != strides[axis]) return false;
+    if (tensor.shape[axis] > 1 && (uint64_t(stride) - strides[axis]) * (tensor.dtype.bits / 8))
+      return false;
   }
   return true;
 }

@@ -43,7 +43,7 @@ class CudaTarget(Target):
         return compile_kernel(kernel, self.arch)
 
     def load(self, kernel: Kernel, built: bytes) -> int:
-        return self.gpu.load(built, kernel.shared_bytes)
+        return self.gpu.load(built, kernel.symbol, kernel.shared_bytes)
 
     def blas_path(self) -> str:
         return nvidia_library("cublas")

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,11 @@ class Kernel(NamedTuple):
     teams: int = 1  # independent groups of threads in a block
 
     @property
+    def symbol(self) -> str:
+        """The function's name, which is what a profiler shows."""
+        return "_".join(["diffqr", *re.findall(r"\w+", self.name)])
+
+    @property
     def source(self) -> str:
         return (
             f'#include "{self.header}"\n'
@@ -28,7 +34,7 @@ class Kernel(NamedTuple):
             f'static_assert(Kernel::threads == {self.threads}, "wrong number of threads");\n'
             f"static_assert(sizeof(Kernel::Shared) <= {max(self.shared_bytes, 1)},"
             ' "too little shared memory");\n'
-            "DIFFQR_ENTRY(Kernel)\n"
+            f"DIFFQR_ENTRY({self.symbol}, Kernel)\n"
         )
 
 

@@ -1,9 +1,11 @@
 """Stacks of matrices as a plan sees them: places in its operands, sliced like arrays."""
 
-from typing import NamedTuple
+import operator
+from dataclasses import dataclass
 
 
-class View(NamedTuple):
+@dataclass(slots=True)
+class View:
     """Offsets and strides count elements. Vectors are single rows."""
 
     operand: int
@@ -16,9 +18,16 @@ class View(NamedTuple):
     conjugated: bool = False
     piece_stride: int = 0
 
-    def __getitem__(self, index: tuple[slice, slice]) -> "View":  # type: ignore[override]
+    def replace(self, **changes: int) -> "View":
+        """A changed copy. dataclasses.replace is too slow for plans of a thousand steps."""
+        view = View(*_fields(self))
+        for name, value in changes.items():
+            setattr(view, name, value)
+        return view
+
+    def __getitem__(self, index: tuple[slice, slice]) -> "View":
         i, j = range(self.rows)[index[0]], range(self.columns)[index[1]]
-        return self._replace(
+        return self.replace(
             offset=self.offset + i.start * self.row_stride + j.start * self.column_stride,
             rows=len(i),
             columns=len(j),
@@ -28,7 +37,7 @@ class View(NamedTuple):
 
     @property
     def T(self) -> "View":
-        return self._replace(
+        return self.replace(
             rows=self.columns,
             columns=self.rows,
             row_stride=self.column_stride,
@@ -40,7 +49,7 @@ class View(NamedTuple):
         return self.T.conj()
 
     def conj(self) -> "View":
-        return self._replace(conjugated=not self.conjugated)
+        return self.replace(conjugated=not self.conjugated)
 
     @property
     def empty(self) -> bool:
@@ -55,7 +64,10 @@ class View(NamedTuple):
 
     def pieces(self, rows: int = 0, columns: int = 0) -> "View":
         """Make each piece start that many rows and columns after the one before."""
-        return self._replace(piece_stride=rows * self.row_stride + columns * self.column_stride)
+        return self.replace(piece_stride=rows * self.row_stride + columns * self.column_stride)
 
     def from_matrix(self, first: int) -> "View":
-        return self._replace(offset=self.offset + first * self.batch_stride)
+        return self.replace(offset=self.offset + first * self.batch_stride)
+
+
+_fields = operator.attrgetter(*View.__slots__)

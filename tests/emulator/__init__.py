@@ -69,7 +69,7 @@ class Emulator(core.Target):
     def load(self, kernel, built):
         assert kernel.shared_bytes <= self.limits.shared_bytes
         runtime()
-        return ctypes.cast(ctypes.CDLL(built).entry, ctypes.c_void_p).value
+        return ctypes.cast(ctypes.CDLL(built)[kernel.symbol], ctypes.c_void_p).value
 
     def blas_path(self):
         return runtime()

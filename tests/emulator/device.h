@@ -16,15 +16,15 @@ void finish_copies(int pending);
 void* in_block(void* shared, int rank);
 }  // namespace emulator
 
-#define DIFFQR_ENTRY(Kernel)                                                                 \
-  extern "C" __attribute__((visibility("default"))) void entry(const void* arguments,        \
-                                                               const emulator::Grid* grid) { \
-    emulator::launch(                                                                        \
-        [](const void* args, void* shared) {                                                 \
-          Kernel::run(*static_cast<const Kernel::Args*>(args),                               \
-                      *static_cast<Kernel::Shared*>(shared));                                \
-        },                                                                                   \
-        arguments, *grid);                                                                   \
+#define DIFFQR_ENTRY(name, Kernel)                                                          \
+  extern "C" __attribute__((visibility("default"))) void name(const void* arguments,        \
+                                                              const emulator::Grid* grid) { \
+    emulator::launch(                                                                       \
+        [](const void* args, void* shared) {                                                \
+          Kernel::run(*static_cast<const Kernel::Args*>(args),                              \
+                      *static_cast<Kernel::Shared*>(shared));                               \
+        },                                                                                  \
+        arguments, *grid);                                                                  \
   }
 
 #ifndef EMULATOR_RUNTIME  // which has the standard library's
@@ -60,6 +60,17 @@ inline unsigned to_bits(float x) { return __builtin_bit_cast(unsigned, x); }
 inline unsigned long long to_bits(double x) { return __builtin_bit_cast(unsigned long long, x); }
 inline float from_bits(unsigned x) { return __builtin_bit_cast(float, x); }
 inline double from_bits(unsigned long long x) { return __builtin_bit_cast(double, x); }
+
+template <typename... R>
+void load_if(bool wanted, const void* from, R&... x) {
+  int i = 0;
+  ((x = wanted ? static_cast<const R*>(from)[i++] : 0), ...);
+}
+template <typename... R>
+void store_if(bool wanted, void* to, R... x) {
+  int i = 0;
+  if (wanted) ((static_cast<R*>(to)[i++] = x), ...);
+}
 
 template <int Bytes>
 void copy_async(void* to, const void* from, int valid) {

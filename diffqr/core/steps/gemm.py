@@ -147,7 +147,7 @@ def _try_blas(
             *(ops[0], ops[1], n, m, k, program.batch, -1.0 if negate else 1.0, float(bool(plus))),
             *(Pointer(b), leading[0], b.batch_stride, Pointer(a), leading[1], a.batch_stride),
             *(Pointer(out), leading[2], out.batch_stride),
-            *(Pointer(out._replace(operand=WORKSPACE, offset=offset)), _BLAS_WORKSPACE),
+            *(Pointer(out.replace(operand=WORKSPACE, offset=offset)), _BLAS_WORKSPACE),
         )
     return True
 

@@ -61,6 +61,12 @@ def _kernel(limits: Limits, dtype: str, rows: int, columns: int) -> Kernel | Non
     rm, uneven = divmod(rows, tr * blocks)
     if uneven or rm * cn * words > _MOST_WORDS:
         return None
+    return _instance(dtype, tr, rm, tc, cn, blocks)
+
+
+def _instance(dtype: str, tr: int, rm: int, tc: int, cn: int, blocks: int) -> Kernel:
+    size, columns = ITEM_SIZE[dtype], tc * cn
+    words = size // 4
     threads = max(tr * tc, 64) if tr * tc != 32 else 32
     registers = words * (rm * cn + rm + 2 * cn + 12) + 24
     resident = max(1, min(16, 65536 // (threads * registers)))

@@ -105,8 +105,8 @@ def inverse_pivots(program: Program, r: View, rtol: float) -> View:
 def gather(program: Program, out: View, source: View, axes: list[tuple[int, int]]) -> None:
     """Copy a whole tensor with these (size, stride) axes, outermost first, to dense `out`."""
     batch, program.batch = program.batch, 1
-    flat = out._replace(rows=1, columns=batch * out.rows * out.columns)
+    flat = out.replace(rows=1, columns=batch * out.rows * out.columns)
     words = [word for axis in reversed(axes) for word in axis]
     words += [0] * (2 * _GATHER_AXES - len(words))
-    _map(program, "Gather", flat, source._replace(column_stride=1), len(axes), *words)
+    _map(program, "Gather", flat, source.replace(column_stride=1), len(axes), *words)
     program.batch = batch

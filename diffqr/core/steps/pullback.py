@@ -14,9 +14,9 @@ _TEAMS = {
     8: ((2, 4), (4, 4), (4, 8)),
     16: ((4, 4), (4, 8), (8, 8)),
     32: ((8, 8), (8, 8), (16, 8)),
-    64: ((8, 16), (16, 16), (16, 16)),
+    64: ((16, 16), (16, 16), (16, 16)),
     96: ((16, 16), (16, 16), None),
-    128: ((16, 16), None, None),
+    128: ((32, 16), None, None),
 }
 _SHARING_THREADS = 256
 _MOST_CHUNKS = 8  # that a team walks through while multiprocessors are idle

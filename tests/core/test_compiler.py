@@ -1,0 +1,75 @@
+"""NVRTC and the disk cache. None of this needs a GPU."""
+
+import stat
+
+import pytest
+
+from diffqr import core
+from diffqr.core._cache import cached
+from diffqr.core._compiler import compile_kernel
+from diffqr.core._precompile import every_kernel
+from tests.core.machines import DTYPES
+from tests.emulator import HOPPER, Emulator
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DIFFQR_CACHE_DIR", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+def one_of_each_kind(limits, dtype):
+    """The smallest instance of each template, for each way that its threads work together."""
+
+    def kind(kernel):
+        template, *arguments = kernel.name.rstrip(">").split("<")
+        rule = arguments[0] if template == "Map" else ""
+        flags = [w for w in arguments[-1].split(", ") if template == "Pullback" and w == "true"]
+        several = kernel.teams > 1 and template == "Householder"
+        return template, rule, *flags, kernel.cluster > 1, several
+
+    kernels = sorted(every_kernel(limits, dtype), key=lambda k: -k.shared_bytes / k.teams)
+    return {kind(kernel): kernel for kernel in kernels}.values()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+def test_every_kernel_compiles(arch, dtype):
+    pytest.importorskip("cuda.core")
+    for kernel in one_of_each_kind(HOPPER._replace(cluster=1 if arch == "sm_80" else 8), dtype):
+        image = compile_kernel(kernel, arch)
+        assert image.startswith(b"\x7fELF") and kernel.symbol.encode() in image
+
+
+def test_a_kernel_is_compiled_once_for_each_architecture():
+    pytest.importorskip("cuda.core")
+    kernel = next(k for k in every_kernel(HOPPER, "float32") if "Copy" in k.name)
+    before = core.compile_count()
+    first, again, other = (compile_kernel(kernel, a) for a in ("sm_90", "sm_90", "sm_80"))
+    assert first == again != other
+    assert core.compile_count() - before == 2
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b"", lambda b: b[:-1] + b"?"])
+def test_a_damaged_entry_is_rebuilt(cache, damage):
+    cached("key", lambda: b"first")
+    assert cached("key", lambda: b"second") == b"first"
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cached("key", lambda: b"second") == b"second"
+    assert cached("key", lambda: b"third") == b"second"
+    assert stat.S_IMODE(cache.stat().st_mode) == 0o700
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(cache):
+    cache.write_text("a file, where the folder should be")
+    assert cached("key", lambda: b"made") == b"made"
+
+
+def test_precompile_builds_each_kernel_and_reports_progress():
+    built, reports = [], []
+    target = Emulator()
+    target.build = built.append
+    count = core.precompile(target, ["float64"], lambda *report: reports.append(report))
+    assert sorted(built) == every_kernel(HOPPER, "float64")
+    assert reports[-1] == (count, count) == (len(built), len(reports))

@@ -1,0 +1,95 @@
+"""Plans for problems too large to run here: their addresses, workspace and kernels."""
+
+import math
+import struct
+
+import numpy as np
+import pytest
+
+from diffqr import core
+from diffqr.core._planner import write_program
+from diffqr.core._precompile import every_kernel
+from diffqr.core._program import WORKSPACE
+from tests.core.machines import DTYPES, Machine, gaussian, machine, toy_limits
+from tests.emulator import HOPPER, Emulator
+
+CONSUMER = core.Limits(multiprocessors=46, shared_bytes=99 * 1024, cluster=1)
+
+
+def program(op, batch, m, n, dtype="float32", limits=HOPPER):
+    k = min(m, n)
+    x, q, r = (core.Layout.dense((batch, *shape)) for shape in [(m, n), (m, k), (k, n)])
+    layouts, options = {
+        "qr": ([x, q, r], {"mode": "reduced", "positive": False}),
+        "geqrf": ([x, x, core.Layout.dense((batch, k))], {}),
+        "qr_pullback": ([q, r, q, r, x], {"rtol": 0.0}),
+    }[op]
+    return write_program(limits, op, dtype, layouts, tuple(options.items())), layouts
+
+
+def words(step):
+    return struct.unpack(f"{len(step.words) // 8}q", step.words)
+
+
+@pytest.mark.parametrize("op", ["qr", "geqrf", "qr_pullback"])
+@pytest.mark.parametrize("shape", [(1, 2**26, 33), (2**26, 6, 6), (9000, 700, 600)], ids=str)
+def test_huge_problems_keep_their_addresses_and_a_proportional_workspace(op, shape):
+    plan, layouts = program(op, *shape)
+    assert plan.workspace <= 4 * math.prod(shape) + 64 * 2**20
+    for step in plan.steps:
+        assert 0 < step.blocks < 2**31
+        for word, operand in step.pointers:
+            size = plan.workspace if operand == WORKSPACE else 4 * math.prod(layouts[operand].shape)
+            assert 0 <= words(step)[word] < size
+    if shape[0] == 1:  # the one matrix's stride, or its length, needs more than 31 bits
+        assert max(max(words(step)) for step in plan.steps) >= 2**26
+    elif shape[1] == 6:
+        (step,) = plan.steps
+        assert step.blocks * step.kernel.teams == shape[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_kernels_address_past_32_bits(dtype, tmp_path):
+    """Matrices and rows that lie 2^31 elements apart, in a sparse file."""
+    a = gaussian((2, 3, 2), dtype)
+    memory = np.memmap(tmp_path / "sparse", dtype, "w+", shape=4 * 2**31)
+    strides = (2**31 + 8, 2**31, 1)
+    spread = np.lib.stride_tricks.as_strided(memory, a.shape, [s * a.itemsize for s in strides])
+    spread[...] = a
+    emulator = machine("emulator", dtype)
+    problem = (core.Layout(a.shape, strides),), ((2, 2, 2),), (("mode", "r"), ("positive", False))
+    r = np.empty((2, 2, 2), dtype)
+    core.get_plan(emulator.target, "qr", dtype, *problem).run(
+        [spread.__dlpack__(), r.__dlpack__()], 0
+    )
+    np.testing.assert_array_equal(r, emulator.qr(a, mode="r")[0])
+
+
+@pytest.mark.parametrize("limits", [HOPPER, CONSUMER], ids=["sm_90", "sm_86"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_problems_use_precompiled_kernels_that_fit_the_device(dtype, limits):
+    known = set(every_kernel(limits, dtype))
+    assert all(k.shared_bytes <= limits.shared_bytes and k.cluster <= limits.cluster for k in known)
+    rng = np.random.default_rng(0)
+    for batch, m, n in np.exp(rng.uniform(0, np.log([1000, 20000, 1000]), (60, 3))).astype(int):
+        for op in "qr", "geqrf", "qr_pullback":
+            plan, _ = program(op, int(batch), int(m), int(n), dtype, limits)
+            assert {step.kernel for step in plan.steps} - {None} <= known
+            assert plan.workspace <= batch * m * n * np.dtype(dtype).itemsize + 64 * 2**20
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_changing_shapes_compile_few_kernels(dtype):
+    shapes = np.random.default_rng(0).integers(1, 201, (300, 2)).tolist()
+    plans = [program("qr", 10, m, n, dtype)[0] for m, n in shapes]
+    assert len({step.kernel for plan in plans for step in plan.steps}) <= 40
+
+
+def test_a_batch_in_parts_gives_the_same_factors():
+    a = gaussian((5, 40, 19), "float32")
+    whole = machine("toy", "float32")
+    frugal = Machine(Emulator(toy_limits("float32")._replace(spare_workspace=0)), np)
+    steps = [len(program("qr", *a.shape, limits=m.target.limits)[0].steps) for m in (whole, frugal)]
+    assert steps[1] > steps[0]
+    for expected, result in zip(whole.qr(a), frugal.qr(a), strict=True):
+        np.testing.assert_array_equal(result, expected)
