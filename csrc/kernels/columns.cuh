@@ -117,7 +117,9 @@ class Columns {
   template <typename Op, int C, bool Pivot>
   DEVICE void across_blocks(int side, int owner) {
     constexpr int live = N - C * TC;
-    constexpr int senders = greater(1, lesser(Blocks, TR * TC / N));  // threads for one column
+    constexpr int senders = lesser(Blocks, TR / CN >= 4   ? 4
+                                           : TR / CN >= 2 ? 2
+                                                          : 1);  // threads for one column
     Mailbox& box = shared_.mailbox[side];
     const int rank = tr_ / TR, j = thread_index() % N, first = thread_index() / N;
     static_assert(N <= TR * TC, "a block needs a thread for each column: raise TR");
@@ -126,7 +128,9 @@ class Columns {
       const T total = fold<Op, warps>(&shared_.partial[side][0][j], N);
       const bool owns = Pivot && owner / TR == rank;
       const T pivot = owns ? shared_.own_pivot[side][j] : T(0);
-      for (int to = first; to < Blocks; to += senders) {
+#pragma unroll
+      for (int offset = 0; offset < Blocks; offset += senders) {
+        const int to = first + offset;
         send(shared_.total[side][rank][j], total, box, to);
         if (owns) send(shared_.pivot[side][j], pivot, box, to);
       }

@@ -34,6 +34,24 @@ DEVICE unsigned long long to_bits(double x) { return __double_as_longlong(x); }
 DEVICE float from_bits(unsigned x) { return __uint_as_float(x); }
 DEVICE double from_bits(unsigned long long x) { return __longlong_as_double(x); }
 
+// First guesses, good to 20 bits, for normal numbers.
+DEVICE float guess_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE double guess_reciprocal(double x) {
+  asm("rcp.approx.ftz.f64 %0, %0;" : "+d"(x));
+  return x;
+}
+DEVICE float guess_inverse_root(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE double guess_inverse_root(double x) {
+  asm("rsqrt.approx.ftz.f64 %0, %0;" : "+d"(x));
+  return x;
+}
+
 // Guarded access to one or two reals in global memory; a load that is not `wanted` gives zeros.
 // Written with `if`, a tile's many guards become as many branches, and compile three times slower.
 #define DIFFQR_GUARDED_ACCESS(R, type, reg)                                                \
@@ -62,6 +80,9 @@ DEVICE double from_bits(unsigned long long x) { return __longlong_as_double(x); 
   }
 DIFFQR_GUARDED_ACCESS(float, "f32", "f")
 DIFFQR_GUARDED_ACCESS(double, "f64", "d")
+
+// Asks for the 128 bytes around `p` to be brought to the L2.
+DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 DEVICE unsigned shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 
@@ -133,7 +154,7 @@ DEVICE void expect_mail(Mailbox& box, int bytes) {
 DEVICE void await_mail(Mailbox& box, int round_parity) {
   asm volatile(
       "{ .reg .pred done; again: "
-      "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; "
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
       "@!done bra again; }" ::"r"(shared_address(&box)),
       "r"(round_parity)
       : "memory");

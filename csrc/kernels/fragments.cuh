@@ -18,13 +18,15 @@ struct Fragment<double, N> {
   }
 };
 
-// A float is the sum of its rounding to TF32 and a rest, which TF32 holds but for one bit.
+// A float is the sum of its rounding to TF32 and a rest, which TF32 holds but for one bit. The
+// rest is kept scaled up, or small floats would lose it to TF32's coarser subnormals.
+constexpr float kLowScale = 2048;
 template <int N>
 struct Fragment<float, N> {
   float high[N], low[N];
   DEVICE void set(int i, float x) {
     high[i] = from_bits((to_bits(x) + 0x1000u) & 0xffffe000u);
-    low[i] = x - high[i];
+    low[i] = (x - high[i]) * kLowScale;
   }
   DEVICE Fragment operator-() const {
     Fragment result;
@@ -54,18 +56,18 @@ struct Accumulator<double> {
 
 template <>
 struct Accumulator<float> {
-  float value[4] = {};
-  // The tensor cores truncate their sums, which would bias a long one. So they only ever sum eight
-  // terms, the small products first, and the rounded additions happen outside them.
+  float value[4] = {}, correction[4] = {};
+  // The tensor cores truncate their sums, which would bias a long one. So they sum only eight
+  // terms of the main product, and the rounded additions happen outside them.
   DEVICE void add(const Fragment<float, 4>& a, const Fragment<float, 2>& b) {
     float sum[4] = {};
-    mma(sum, a.low, b.high);
-    mma(sum, a.high, b.low);
+    mma(correction, a.low, b.high);
     mma(sum, a.high, b.high);
+    mma(correction, a.high, b.low);
 #pragma unroll
     for (int i = 0; i < 4; ++i) value[i] += sum[i];
   }
-  DEVICE float get(int i) const { return value[i]; }
+  DEVICE float get(int i) const { return fma(correction[i], 1 / kLowScale, value[i]); }
 };
 
 template <typename R>

@@ -19,36 +19,51 @@ struct alignas(16) Slab {
 
   DEVICE T at(int i, int k) const { return DepthFastest ? data[i][k] : data[k][i]; }
 
-  // Starts to copy the leading size x depth of `from`, padded with zeros.
-  DEVICE void fetch(const View<T>& from, int size, int depth, bool aligned) {
-    const View<T> source = DepthFastest ? from : from.transposed();
-    const int rows = DepthFastest ? size : depth, columns = DepthFastest ? depth : size;
-    if (aligned) {
-      copy<width>(row_major(source), rows, columns);
-    } else {
-      copy<1>(source, rows, columns);
+  // Walks along the depth of `size` rows of an operand, and copies it slab by slab.
+  class Reader {
+   public:
+    DEVICE Reader(const View<T>& from, int size) : size_(size) {
+      const View<T> source = DepthFastest ? from : from.transposed();
+      aligned_ = source.col == 1 && source.row % width == 0 && Index(source.data) % 16 == 0;
+      i_ = aligned_ ? thread_index() / (inner / width) : thread_index() / inner;
+      j_ = aligned_ ? thread_index() % (inner / width) * width : thread_index() % inner;
+      next_ = reinterpret_cast<const char*>(&source.at(i_, j_));
+      down_ = source.row * Index(sizeof(T) * Threads / inner) * (aligned_ ? width : 1);
+      onward_ = from.col * Index(Depth * sizeof(T));
     }
-  }
 
-  MEMBER bool is_aligned(const View<T>& from) {
-    const View<T> source = DepthFastest ? from : from.transposed();
-    return source.col == 1 && source.row % width == 0 && Index(source.data) % 16 == 0;
-  }
+    // Starts to copy the next `depth` columns, padded with zeros.
+    DEVICE void fetch(Slab& to, int depth) {
+      const int rows = DepthFastest ? size_ : depth, columns = DepthFastest ? depth : size_;
+      if (!aligned_) {
+        copy<1>(to, rows - i_, columns - j_);
+      } else if (rows == outer && columns == inner) {
+        copy<width>(to, outer, inner);  // constants, which remove the guards
+      } else {
+        copy<width>(to, rows - i_, columns - j_);
+      }
+      next_ += onward_;
+    }
 
- private:
-  template <int Width>
-  DEVICE void copy(const View<T>& source, int rows, int columns) {
-    constexpr int across = inner / Width, down = Threads / across;
-    static_assert(Threads % across == 0 && outer % down == 0, "threads must tile the slab evenly");
-    const int i = thread_index() / across, j = thread_index() % across * Width;
-    const int bytes = greater(0, lesser(columns - j, Width)) * sizeof(T);
-    const T* from = &source.at(i, j);
+   private:
+    template <int Width>
+    DEVICE void copy(Slab& to, int rows, int columns) const {
+      constexpr int down = Threads * Width / inner;
+      static_assert(Threads * Width % inner == 0 && outer % down == 0,
+                    "threads must tile the slab evenly");
+      const int bytes = greater(0, lesser(columns, Width)) * sizeof(T);
+      const char* from = next_;
 #pragma unroll
-    for (int offset = 0; offset < outer; offset += down, from += down * source.row) {
-      const int valid = i + offset < rows ? bytes : 0;
-      copy_async<Width * sizeof(T)>(&data[i + offset][j], valid ? from : source.data, valid);
+      for (int i = 0; i < outer; i += down, from += down_) {
+        copy_async<Width * sizeof(T)>(&to.data[i_ + i][j_], from, i < rows ? bytes : 0);
+      }
     }
-  }
+
+    const char* next_;
+    Index down_, onward_;
+    int size_, i_, j_;
+    bool aligned_;
+  };
 };
 
 template <typename T, int BM, int BN, int BK, int WM, int WN, int Stages, int MinBlocks,
@@ -58,7 +73,7 @@ struct Gemm {
   static constexpr int FM = WM / 16, FN = WN / 8;  // fragments of a warp
   using SlabA = Slab<T, BM, BK, DepthA, threads>;
   using SlabB = Slab<T, BN, BK, DepthB, threads>;
-  using Pair = Pack<T, 2>;
+  using Results = T[2 * FM][FN][2];  // a lane's rows, and its pairs of adjacent columns
 
   struct Args {
     View<T> a, b, c, d;
@@ -107,47 +122,31 @@ struct Gemm {
     }
   }
 
-  // Calls f(i, j, half, row, column) for each of this lane's pairs of adjacent results.
-  template <typename F>
-  MEMBER void each_pair(Lane lane, F&& f) {
+  // Calls one(x, address, inside) for each of this lane's results, or two(x, y, address, inside)
+  // where a pair can move as one. `inside` says that it is in the leading m x n.
+  template <typename One, typename Two>
+  MEMBER void each_address(Results& results, const View<T>& view, Lane lane, int m, int n,
+                           One&& one, Two&& two) {
+    const auto each_pair = [&](Index across, auto&& f) {
+      char* address = reinterpret_cast<char*>(&view.at(lane.row, lane.column + 2 * lane.t));
 #pragma unroll
-    for (int i = 0; i < 2 * FM; ++i) {
+      for (int i = 0; i < 2 * FM; ++i, address += view.row * Index(8 * sizeof(T))) {
+        const int width = lane.row + 8 * i < m ? n - lane.column - 2 * lane.t : 0;
 #pragma unroll
-      for (int j = 0; j < FN; ++j) {
-        f(i / 2, j, i % 2, lane.row + 8 * i, lane.column + 8 * j + 2 * lane.t);
+        for (int j = 0; j < FN; ++j) f(results[i][j], address + 8 * j * across, width - 8 * j);
+      }
+    };
+    if constexpr (!is_complex<T>) {
+      if (view.col == 1 && (view.row | n) % 2 == 0 && Index(view.data) % (2 * sizeof(T)) == 0) {
+        return each_pair(sizeof(T), [&](T(&x)[2], char* address, int width) {
+          two(x[0], x[1], address, width > 0);
+        });
       }
     }
-  }
-  MEMBER bool in_pairs(const View<T>& view, int columns) {
-    return view.col == 1 && (view.row | columns) % 2 == 0 && Index(view.data) % alignof(Pair) == 0;
-  }
-
-  MEMBER void read_addend(Pair (&addend)[FM][FN][2], const View<T>& c, Lane lane, int m, int n) {
-    if (in_pairs(c, n)) {
-      each_pair(lane, [&](int i, int j, int half, int row, int column) {
-        if (row >= m || column >= n) return;
-        addend[i][j][half] = reinterpret_cast<const Pair&>(row_major(c).at(row, column));
-      });
-    } else {
-      each_pair(lane, [&](int i, int j, int half, int row, int column) {
-        if (row < m && column < n) addend[i][j][half].at[0] = c.at(row, column);
-        if (row < m && column + 1 < n) addend[i][j][half].at[1] = c.at(row, column + 1);
-      });
-    }
-  }
-
-  MEMBER void write(Pair (&result)[FM][FN][2], const View<T>& d, Lane lane, int m, int n) {
-    if (in_pairs(d, n)) {
-      each_pair(lane, [&](int i, int j, int half, int row, int column) {
-        if (row >= m || column >= n) return;
-        reinterpret_cast<Pair&>(row_major(d).at(row, column)) = result[i][j][half];
-      });
-    } else {
-      each_pair(lane, [&](int i, int j, int half, int row, int column) {
-        if (row < m && column < n) d.at(row, column) = result[i][j][half].at[0];
-        if (row < m && column + 1 < n) d.at(row, column + 1) = result[i][j][half].at[1];
-      });
-    }
+    const Index across = view.col * Index(sizeof(T));
+    each_pair(across, [&](T(&x)[2], char* address, int width) {
+      one(x[0], address, width > 0), one(x[1], address + across, width > 1);
+    });
   }
 
   MEMBER void run(const Args& args, Shared& shared) {
@@ -161,22 +160,28 @@ struct Gemm {
     const Index skipped = args.lower_b ? left : 0, depth = args.k.of(piece) - skipped;
     const View<T> a = args.a.matrix(matrix, piece).from(top, skipped);
     const View<T> b = args.b.matrix(matrix, piece).from(skipped, left).transposed();
-    const bool aligned_a = SlabA::is_aligned(a), aligned_b = SlabB::is_aligned(b);
+    typename SlabA::Reader reader_a(a, m);
+    typename SlabB::Reader reader_b(b, n);
 
     const auto fetch = [&](int stage, Index k) {
       if (k < depth) {
-        shared.a[stage].fetch(a.from(0, k), m, covered(depth - k, BK), aligned_a);
-        shared.b[stage].fetch(b.from(0, k), n, covered(depth - k, BK), aligned_b);
+        const int columns = lesser<Index>(depth - k, BK);
+        reader_a.fetch(shared.a[stage], columns), reader_b.fetch(shared.b[stage], columns);
       }
       commit_copies();
     };
 #pragma unroll 1
     for (int stage = 0; stage < Stages - 1; ++stage) fetch(stage, stage * BK);
 
-    // C is read now, to hide its latency, and added last, so that it is rounded once.
+    // C is added last, so that it is rounded once. Meanwhile it can come as far as the L2.
     const Lane lane;
-    Pair result[FM][FN][2] = {};
-    if (args.c) read_addend(result, args.c.matrix(matrix, piece).from(top, left), lane, m, n);
+    const View<T> c = args.c.matrix(matrix, piece).from(top, left);
+    if (args.c) {
+      constexpr int line = 128 / sizeof(T), lines = BN / line;
+      for (int e = thread_index(); e < m * lines; e += threads) {
+        if (e % lines * line < n) prefetch(&c.at(e / lines, e % lines * line));
+      }
+    }
 
     Accumulator<T> sum[FM][FN];
     const bool idle = lane.row - lane.g >= m || lane.column >= n;
@@ -189,14 +194,23 @@ struct Gemm {
       stage = stage == Stages - 1 ? 0 : stage + 1;
     }
 
+    Results results = {};
+    if (args.c) {
+      each_address(
+          results, c, lane, m, n,
+          [](T& x, const char* from, bool inside) { read_if(inside, from, x); },
+          [](auto& x, auto& y, const char* from, bool inside) { load_if(inside, from, x, y); });
+    }
     const Real<T> sign = args.negate ? -1 : 1;
-    each_pair(lane, [&](int i, int j, int half, int, int) {
 #pragma unroll
-      for (int e = 0; e < 2; ++e) {
-        T& x = result[i][j][half].at[e];
-        x = (args.c.conjugated ? conj(x) : x) + sum[i][j].get(2 * half + e) * sign;
-      }
-    });
-    write(result, args.d.matrix(matrix, piece).from(top, left), lane, m, n);
+    for (int e = 0; e < 4 * FM * FN; ++e) {
+      const int i = e / 2 / FN, j = e / 2 % FN;
+      T& x = results[i][j][e % 2];
+      x = (args.c.conjugated ? conj(x) : x) + sum[i / 2][j].get(i % 2 * 2 + e % 2) * sign;
+    }
+    each_address(
+        results, args.d.matrix(matrix, piece).from(top, left), lane, m, n,
+        [](T x, char* to, bool inside) { write_if(inside, to, x); },
+        [](auto x, auto y, char* to, bool inside) { store_if(inside, to, x, y); });
   }
 };

@@ -33,11 +33,11 @@ struct Reflector {
     const R negligible = power_of_two<R>(17 - Format<R>::bias);
     if constexpr (is_complex<T>) tail_squared = fma(alpha.im, alpha.im, tail_squared);
     const bool absent = tail_squared < negligible;  // false for NaN, which must spread
-    // The stand-in keeps the square root and the divisions off their slow paths.
-    const R norm = sqrt(fma(real(alpha), real(alpha), absent ? R(1) : tail_squared));
-    const R flipped = copysign(norm, real(alpha));
+    const Root<R> norm(fma(real(alpha), real(alpha), tail_squared));
+    const R sign = copysign(R(1), real(alpha)), flipped = sign * norm.value;
     const T gap = from_parts<T>(real(alpha) + flipped, imag(alpha));
-    const T ratio = from_parts<T>(real(gap) / flipped, imag(gap) / flipped);
+    const T ratio =
+        from_parts<T>(1 + norm.divide(fabs(real(alpha))), sign * norm.divide(imag(alpha)));
     const T scale = reciprocal_in_range(gap);
     beta = absent ? real(alpha) : -flipped;
     tau = absent ? T(0) : ratio;
@@ -214,6 +214,7 @@ struct Householder {
     Sums sums(shared.sums, a.tr, a.tc);
     R unscale[CN] = {};
     if (args.output == kQFromPacked) {
+#pragma unroll 1
       for (int j = member; j < k; j += team_size)
         steps[j] = {live ? tau.read(0, j) : T(0), T(1), 1};
       sync_team();  // publishes the steps
@@ -222,6 +223,7 @@ struct Householder {
       factor(a, sums, k, steps, args.positive);
       sync_team();  // publishes the steps
       if (args.tau && live && a.tr < TR) {
+#pragma unroll 1
         for (int j = member; j < k; j += team_size) tau.at(0, j) = steps[j].tau;
       }
     }

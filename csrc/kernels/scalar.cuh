@@ -138,15 +138,34 @@ DEVICE int scaling_exponent(R x, int target) {
   return greater(1 - bias, lesser(e, bias - 1));
 }
 
-// 1 / x, where |x|^2 is known to be in range.
+// Where x and the result are known to be normal numbers, Newton steps on the hardware's guess give
+// the accuracy of IEEE division and square root, without their branches and in half their time.
 template <typename T>
 DEVICE T reciprocal_in_range(T x) {
   if constexpr (is_complex<T>) {
-    return conj(x) * (1 / (x.re * x.re + x.im * x.im));
+    return conj(x) * reciprocal_in_range(fma(x.re, x.re, x.im * x.im));
   } else {
-    return 1 / x;
+    T y = guess_reciprocal(x);
+    if constexpr (sizeof(T) == 8) y = fma(y, fma(-x, y, T(1)), y);
+    return fma(y, fma(-x, y, T(1)), y);
   }
 }
+template <typename R>
+struct Root {
+  R value, inverse;  // the inverse has over half the digits: enough for a corrected quotient
+  DEVICE explicit Root(R x) : inverse(guess_inverse_root(x)) {
+    if constexpr (sizeof(R) == 8) {
+      inverse = fma(fma(-x * inverse, inverse, R(1)), inverse / 2, inverse);
+    }
+    const R rough = x * inverse;
+    value = fma(fma(-rough, rough, x), inverse / 2, rough);
+  }
+  DEVICE R divide(R numerator) const {
+    const R rough = numerator * inverse;
+    return fma(fma(-rough, value, numerator), inverse, rough);
+  }
+};
+
 template <typename T>
 DEVICE T reciprocal(T x) {
   if constexpr (is_complex<T>) {

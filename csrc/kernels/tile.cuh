@@ -60,11 +60,7 @@ struct Tile {
   // Reads the leading m x n of `from`, and pads it with zeros.
   DEVICE void load(const View<T>& from, int m, int n) {
     each_address(from, m, n, [&](int i, int c, const char* address, bool inside) {
-      if constexpr (is_complex<T>) {
-        load_if(inside, address, at[i][c].re, at[i][c].im);
-      } else {
-        load_if(inside, address, at[i][c]);
-      }
+      read_if(inside, address, at[i][c]);
     });
     if (is_complex<T> && from.conjugated) each([&](int i, int c) { at[i][c] = conj(at[i][c]); });
   }
@@ -74,13 +70,7 @@ struct Tile {
   template <typename F>
   DEVICE void store(const View<T>& to, int m, int n, F&& value, int most_rows = rows) {
     each_address(to, m, n, [&](int i, int c, char* address, bool inside) {
-      if (i * TR >= most_rows) return;
-      const T x = value(i, c);
-      if constexpr (is_complex<T>) {
-        store_if(inside, address, x.re, x.im);
-      } else {
-        store_if(inside, address, x);
-      }
+      if (i * TR < most_rows) write_if(inside, address, value(i, c));
     });
   }
   DEVICE void store(const View<T>& to, int m, int n) {

@@ -20,6 +20,24 @@ struct View {
   DEVICE View moved(Index by) const { return {data + by, batch, piece, row, col, conjugated}; }
 };
 
+// Reads and writes that do nothing unless `wanted`. Such a read gives zero.
+template <typename T>
+DEVICE void read_if(bool wanted, const void* from, T& x) {
+  if constexpr (is_complex<T>) {
+    load_if(wanted, from, x.re, x.im);
+  } else {
+    load_if(wanted, from, x);
+  }
+}
+template <typename T>
+DEVICE void write_if(bool wanted, void* to, T x) {
+  if constexpr (is_complex<T>) {
+    store_if(wanted, to, x.re, x.im);
+  } else {
+    store_if(wanted, to, x);
+  }
+}
+
 // A length that is dealt to the pieces, `step` to each but the last. With step 0 all see the whole.
 struct Extent {
   Index total, step;

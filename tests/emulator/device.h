@@ -35,7 +35,6 @@ void* in_block(void* shared, int rank);
 #define TWO(R) (R a, R b)
 #define THREE(R) (R a, R b, R c)
 FUNCTION(fabs, ONE, a)
-FUNCTION(sqrt, ONE, a)
 FUNCTION(fmax, TWO, a, b)
 FUNCTION(fmin, TWO, a, b)
 FUNCTION(hypot, TWO, a, b)
@@ -61,6 +60,16 @@ inline unsigned long long to_bits(double x) { return __builtin_bit_cast(unsigned
 inline float from_bits(unsigned x) { return __builtin_bit_cast(float, x); }
 inline double from_bits(unsigned long long x) { return __builtin_bit_cast(double, x); }
 
+// As rough as the hardware's may be.
+template <typename R>
+R guess_reciprocal(R x) {
+  return (1 - R(0x1p-20)) / x;
+}
+template <typename R>
+R guess_inverse_root(R x) {
+  return (1 + R(0x1p-20)) / R(__builtin_sqrt(x));
+}
+
 template <typename... R>
 void load_if(bool wanted, const void* from, R&... x) {
   int i = 0;
@@ -71,6 +80,8 @@ void store_if(bool wanted, void* to, R... x) {
   int i = 0;
   if (wanted) ((static_cast<R*>(to)[i++] = x), ...);
 }
+
+inline void prefetch(const void* p) { (void)*static_cast<const volatile char*>(p); }
 
 template <int Bytes>
 void copy_async(void* to, const void* from, int valid) {

@@ -24,10 +24,10 @@ class Tiling(NamedTuple):
 
 # For narrow results, and for all others.
 _TILINGS = {
-    "float32": (Tiling(32, 32, 32, 16, 16, 3, 6), Tiling(64, 64, 32, 32, 32, 3, 3)),
-    "float64": (Tiling(32, 32, 16, 16, 16, 3, 6), Tiling(64, 64, 16, 32, 32, 3, 2)),
+    "float32": (Tiling(32, 32, 32, 16, 16, 3, 5), Tiling(64, 64, 32, 32, 32, 3, 3)),
+    "float64": (Tiling(32, 32, 16, 16, 16, 3, 6), Tiling(64, 64, 16, 32, 32, 3, 3)),
     "complex64": (Tiling(32, 32, 16, 16, 16, 3, 4), Tiling(64, 64, 16, 32, 16, 3, 1)),
-    "complex128": (Tiling(32, 32, 16, 16, 16, 3, 3), Tiling(64, 64, 8, 32, 16, 3, 1)),
+    "complex128": (Tiling(32, 32, 16, 16, 16, 3, 3), Tiling(64, 64, 8, 32, 16, 3, 2)),
 }
 _LEAST_PIECE = 128  # of a split sum
 _LONGEST_SUM = 4096  # rounding grows with the length of one running sum

@@ -1,0 +1,46 @@
+"""Runs every kind of kernel once on the GPU, on ragged sizes: a workload for compute-sanitizer."""
+
+import sys
+
+from diffqr import core
+from tests.core.machines import DTYPES
+
+SHAPES = [(5, 7, 5), (3, 30, 30), (2, 32, 90), (2, 75, 70), (2, 700, 4), (1, 1100, 40)]
+SHAPES += [(1, 20001, 9), (1, 270, 261), (1, 20, 300)]
+
+
+def run(cupy, name, inputs, shapes, **options):
+    dtype = inputs[0].dtype
+    outputs = [cupy.empty(shape, dtype) for shape in shapes]
+    layouts = tuple(core.Layout(x.shape, tuple(s // x.itemsize for s in x.strides)) for x in inputs)
+    problem = name, dtype.name, layouts, tuple(shapes), tuple(options.items())
+    plan = core.get_plan(core.get_target("cuda"), *problem)
+    workspace = [cupy.empty(plan.workspace, "uint8")] * bool(plan.workspace)
+    plan.run([x.__dlpack__(stream=-1) for x in (*inputs, *outputs, *workspace)], 0)
+    return outputs
+
+
+def main(dtypes):
+    import cupy
+
+    cupy.cuda.set_allocator(None)  # a pool would hide an overrun
+    for dtype in dtypes:
+        for batch, m, n in SHAPES:
+            x, k = cupy.random.standard_normal((batch, m, n)).astype(dtype), min(m, n)
+            q, r = run(
+                cupy, "qr", [x], [(batch, m, k), (batch, k, n)], mode="reduced", positive=True
+            )
+            run(cupy, "qr_pullback", [q, r, q, r], [x.shape], rtol=1e-6)
+            h, tau = run(cupy, "geqrf", [x], [x.shape, (batch, k)])
+            run(cupy, "householder_product", [h[..., :k], tau], [q.shape])
+            run(cupy, "apply_q", [h, tau, x], [x.shape], left=True, adjoint=True)
+            options = {"upper": True, "left": True, "unit_diagonal": False}
+            run(cupy, "solve_triangular", [r[..., :k], r], [r.shape], **options)
+        permuted = cupy.ones((2, 3, 4, 4), dtype).swapaxes(0, 1)
+        run(cupy, "qr", [permuted], [permuted.shape], mode="r", positive=False)
+        cupy.cuda.runtime.deviceSynchronize()
+        print(dtype, "done")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or DTYPES)
