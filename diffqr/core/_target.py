@@ -35,7 +35,8 @@ class Limits(NamedTuple):
     shared_bytes: int  # for one block
     cluster: int  # blocks that can write to each other's shared memory
     tile_bytes: int = 144 * 1024  # of a block's 256 KiB of registers, those that hold a matrix
-    panel: int = 64  # width of a block reflector; a power of two
+    panel: int = 64  # columns factored in one go; a power of two
+    double_panels: int = 2048  # rows and columns from which a block reflector is two panels wide
     blas_work: int = 2**33  # multiply-adds from which a plain double product goes to cuBLAS
     spare_workspace: int = 64 * 2**20  # bytes that a workspace may have over the input's size
 

@@ -16,7 +16,9 @@ GUARD = 64  # elements of NaN on either side of each operand
 def toy_limits(dtype):
     """A chip so small that matrices of a few dozen rows reach every algorithm."""
     tile_bytes = 256 * np.dtype(dtype).itemsize
-    return core.Limits(4, 99 * 1024, cluster=2, tile_bytes=tile_bytes, panel=8, blas_work=2**13)
+    return core.Limits(
+        4, 99 * 1024, cluster=2, tile_bytes=tile_bytes, panel=8, double_panels=24, blas_work=2**13
+    )
 
 
 class Machine:

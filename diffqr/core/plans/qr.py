@@ -58,22 +58,49 @@ def _eliminate(
 ) -> tuple[list[Block], maps.DiagonalBlocks]:
     """Copy `x` to `work`, and factor panels until the corner that is left is one itself.
 
-    Each panel of `work` becomes its explicit V, so R's diagonal blocks are kept apart. One product
-    of V with the panel and all after it then gives both V^H V and what the update needs.
+    Each panel of `work` becomes its explicit V, so R's diagonal blocks are kept apart.
     """
-    k, width = tau.columns, program.limits.panel
+    k, limits = tau.columns, program.limits
+    width = 2 * limits.panel if k >= limits.double_panels else limits.panel
     diagonal = program.scratch(k, min(width, k))
     products = program.scratch(work.columns, min(width, k))
     maps.copy(program, work, x)
     blocks, j = [], 0
     while j < k and not is_panel(program, work[j:, j:], q_columns - j):
         end = min(j + width, k)
-        gram, rest = products[j:end, : end - j], products[end:, : end - j]
-        block = Block(work[j:, j:end], tau[:, j:end], gram)
-        r = diagonal[j:end, : end - j]
-        factor_panel(program, block.v, r=r, out=block.v, output=Output.EXPLICIT, tau=block.tau)
-        gemm.multiply(program, products[j:, : end - j], work[j:, j:].H, block.v)
-        reflect(program, block, work[j:, end:], adjoint=True, products=rest)
-        blocks.append(block)
+        columns = slice(end - j)
+        blocks.append(
+            _step(
+                program,
+                work[j:, j:],
+                tau[:, j:end],
+                diagonal[j:end, columns],
+                products[j:, columns],
+            )
+        )
         j = end
     return blocks, maps.DiagonalBlocks(diagonal, width, j, positive)
+
+
+def _step(program: Program, a: View, tau: View, r: View, products: View) -> Block:
+    """Turn the leading columns of `a` into explicit V and `r`, and update the others.
+
+    One product of V with all of `a` gives both V^H V and what the update needs.
+    """
+    width = tau.columns
+    block = Block(a[:, :width], tau, products[:width, :])
+    _factor_block(program, block.v, tau, r)
+    gemm.multiply(program, products, a.H, block.v)
+    reflect(program, block, a[:, width:], adjoint=True, products=products[width:, :])
+    return block
+
+
+def _factor_block(program: Program, v: View, tau: View, r: View) -> None:
+    half = program.limits.panel
+    if v.columns <= half:
+        return factor_panel(program, v, r=r, out=v, output=Output.EXPLICIT, tau=tau)
+    with program.scope():
+        _step(program, v, tau[:, :half], r[:half, :half], program.scratch(v.columns, half))
+    maps.copy(program, r[:half, half:], v[:half, half:])
+    maps.copy(program, v[:half, half:], None)
+    _factor_block(program, v[half:, half:], tau[:, half:], r[half:, half:])
