@@ -154,7 +154,7 @@ DEVICE void expect_mail(Mailbox& box, int bytes) {
 DEVICE void await_mail(Mailbox& box, int round_parity) {
   asm volatile(
       "{ .reg .pred done; again: "
-      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
+      "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; "
       "@!done bra again; }" ::"r"(shared_address(&box)),
       "r"(round_parity)
       : "memory");

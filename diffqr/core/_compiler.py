@@ -9,7 +9,7 @@ from ._kernel import Kernel, source_digest, source_dir
 from ._target import CoreUnavailable
 
 _compiled: list[Kernel] = []
-_REMEDY = "Install diffqr's extra for your driver: cuda12 or cuda13."
+REMEDY = "Install diffqr's extra for your driver: cuda12 or cuda13."
 
 
 def compile_count() -> int:
@@ -25,7 +25,7 @@ def nvidia_library(name: str) -> str:
         return str(load_nvidia_dynamic_lib(name).abs_path)
     except (ImportError, RuntimeError, OSError) as error:
         cause = str(error).partition("\n")[0]
-        raise CoreUnavailable(f"lib{name} did not load ({cause}). {_REMEDY}") from error
+        raise CoreUnavailable(f"lib{name} did not load ({cause}). {REMEDY}") from error
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def nvrtc_version() -> tuple[int, int]:
     """Raises CoreUnavailable unless kernels can be compiled. It does not import cuda-core."""
     library = ctypes.CDLL(nvidia_library("nvrtc"))
     if importlib.util.find_spec("cuda.core") is None:
-        raise CoreUnavailable(f"cuda-core is not installed. {_REMEDY}")
+        raise CoreUnavailable(f"cuda-core is not installed. {REMEDY}")
     major, minor = ctypes.c_int(), ctypes.c_int()
     library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     return major.value, minor.value

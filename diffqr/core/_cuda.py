@@ -1,8 +1,9 @@
 """An NVIDIA GPU as a target."""
 
-from ._compiler import compile_kernel, nvidia_library, nvrtc_version
+from ._compiler import REMEDY, compile_kernel, nvidia_library, nvrtc_version
 from ._kernel import Kernel
 from ._target import CoreUnavailable, Limits, Target, launcher
+from .steps import maps
 
 # Values of CUdevice_attribute.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES, _CLUSTER_LAUNCH = 16, 75, 76, 97, 120
@@ -38,6 +39,17 @@ class CudaTarget(Target):
             f"CUDA device {index}: {self.arch}, {self.limits.multiprocessors} multiprocessors, "
             f"NVRTC {major}.{minor}"
         )
+        self._probe()
+
+    def _probe(self) -> None:
+        """Build and load one small kernel, while a caller can still take another route."""
+        try:
+            self.functions([maps.map_kernel("float32", "Signs")])
+        except Exception as error:  # NVRTC's errors share no public base class
+            cause = str(error).partition("\n")[0]
+            raise CoreUnavailable(
+                f"a kernel for {self.arch} did not build or load ({cause}). {REMEDY}"
+            ) from error
 
     def build(self, kernel: Kernel) -> bytes:
         return compile_kernel(kernel, self.arch)

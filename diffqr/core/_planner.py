@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -49,6 +50,11 @@ def get_plan(
     layouts = [None if x is None else Layout(*x) for x in inputs]
     layouts += map(Layout.dense, outputs)
     program = write_program(target.limits, name, dtype, layouts, options)
+    calls_blas = any(step.kernel is None for step in program.steps)
+    blas = target.blas if calls_blas else None
+    if calls_blas and blas is None:  # the product kernel does the same work
+        limits = target.limits._replace(blas_work=sys.maxsize)
+        program = write_program(limits, name, dtype, layouts, options)
     native = launcher()
     functions = target.functions(step.kernel for step in program.steps if step.kernel)
     operands = [(x.shape, x.strides) for x in layouts if x is not None]
@@ -61,7 +67,6 @@ def get_plan(
             kind = native.Kind.kernel if target.gpu else native.Kind.host
             grid = blocks, kernel.threads, kernel.shared_bytes, kernel.cluster
             steps.append((kind, functions[kernel], grid, words, pointers))
-    blas = target.blas if any(step.kernel is None for step in program.steps) else None
     workspace = program.workspace and program.workspace + native.workspace_alignment
     return native.Plan(target.gpu, blas, native.Dtype[dtype], operands, workspace, steps)
 

@@ -92,4 +92,8 @@ class Target(abc.ABC):
 
     @functools.cached_property
     def blas(self) -> Any:
-        return launcher().Blas(self.blas_path(), self.gpu)
+        """The launcher's handle, or None if the library does not load."""
+        try:
+            return launcher().Blas(self.blas_path(), self.gpu)
+        except RuntimeError:
+            return None

@@ -1,10 +1,12 @@
 """NVRTC and the disk cache. None of this needs a GPU."""
 
 import stat
+from types import SimpleNamespace
 
 import pytest
 
 from diffqr import core
+from diffqr.core import _cuda
 from diffqr.core._cache import cached
 from diffqr.core._compiler import compile_kernel
 from diffqr.core._precompile import every_kernel
@@ -73,3 +75,14 @@ def test_precompile_builds_each_kernel_and_reports_progress():
     count = core.precompile(target, ["float64"], lambda *report: reports.append(report))
     assert sorted(built) == every_kernel(HOPPER, "float64")
     assert reports[-1] == (count, count) == (len(built), len(reports))
+
+
+@pytest.mark.parametrize(
+    ("major", "cause"), [(7, "sm_70.* sm_80 or later"), (99, "sm_990.*cuda13")]
+)
+def test_a_gpu_that_cannot_be_served_is_reported_before_any_plan(monkeypatch, major, cause):
+    pytest.importorskip("cuda.core")
+    gpu = SimpleNamespace(attribute=lambda attribute: major if attribute == _cuda._MAJOR else 0)
+    monkeypatch.setattr(_cuda, "launcher", lambda: SimpleNamespace(Gpu=lambda index: gpu))
+    with pytest.raises(core.CoreUnavailable, match=cause):
+        _cuda.CudaTarget(0)

@@ -65,7 +65,9 @@ def test_kernels_address_past_32_bits(dtype, tmp_path):
     np.testing.assert_array_equal(r, emulator.qr(a, mode="r")[0])
 
 
-@pytest.mark.parametrize("limits", [HOPPER, CONSUMER], ids=["sm_90", "sm_86"])
+@pytest.mark.parametrize(
+    "limits", [HOPPER, CONSUMER, CONSUMER._replace(cluster=8)], ids=["sm_90", "sm_86", "sm_120"]
+)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_random_problems_use_precompiled_kernels_that_fit_the_device(dtype, limits):
     known = set(every_kernel(limits, dtype))
@@ -93,3 +95,13 @@ def test_a_batch_in_parts_gives_the_same_factors():
     assert steps[1] > steps[0]
     for expected, result in zip(whole.qr(a), frugal.qr(a), strict=True):
         np.testing.assert_array_equal(result, expected)
+
+
+def test_products_need_no_cublas():
+    limits, a = toy_limits("float64"), gaussian((1, 40, 40), "float64")
+    assert any(s.kernel is None for s in program("qr", 1, 60, 60, "float64", limits)[0].steps)
+    target = Emulator(limits)
+    target.blas_path = lambda: "no such library"
+    (product,) = Machine(target, np).run("matmul", [a, a], [a.shape])
+    assert target.blas is None
+    np.testing.assert_allclose(product, a @ a, atol=1e-13)

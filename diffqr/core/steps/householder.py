@@ -61,7 +61,8 @@ def _kernel(limits: Limits, dtype: str, rows: int, columns: int) -> Kernel | Non
     rm, uneven = divmod(rows, tr * blocks)
     if uneven or rm * cn * words > _MOST_WORDS:
         return None
-    return _instance(dtype, tr, rm, tc, cn, blocks)
+    kernel = _instance(dtype, tr, rm, tc, cn, blocks)
+    return kernel if kernel.shared_bytes <= limits.shared_bytes else None
 
 
 def _instance(dtype: str, tr: int, rm: int, tc: int, cn: int, blocks: int) -> Kernel:

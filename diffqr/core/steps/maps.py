@@ -33,7 +33,7 @@ class DiagonalBlocks(NamedTuple):
     positive: bool = False
 
 
-def _kernel(dtype: str, rule: str) -> Kernel:
+def map_kernel(dtype: str, rule: str) -> Kernel:
     return Kernel("map.cuh", instance("Map", dtype, instance(rule, dtype)), _THREADS)
 
 
@@ -43,7 +43,7 @@ def _maxima_kernel(dtype: str) -> Kernel:
 
 def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
     yield _maxima_kernel(dtype)
-    yield from (_kernel(dtype, rule) for rule in _RULES)
+    yield from (map_kernel(dtype, rule) for rule in _RULES)
 
 
 def _map(
@@ -57,7 +57,7 @@ def _map(
     row_tiles = ceil_div(out.rows, _THREADS // width * _RULES[rule])
     column_tiles = ceil_div(out.columns, width)
     program.launch(
-        _kernel(program.dtype, rule),
+        map_kernel(program.dtype, rule),
         program.batch * row_tiles * column_tiles,
         *(out, out.rows, out.columns, width.bit_length() - 1, row_tiles, column_tiles, *arguments),
     )
