@@ -10,12 +10,20 @@ import sys
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from diffqr.backends._containers import declare_container
 from diffqr.backends._route import ROUTES, current_route, take_route
 
 if TYPE_CHECKING:
     from diffqr.backends._backend import Backend
 
-__all__ = ["ROUTES", "current_route", "enter_route", "find_backend"]
+__all__ = [
+    "ROUTES",
+    "current_route",
+    "declare_container",
+    "enter_route",
+    "find_backend",
+    "share_containers",
+]
 
 _by_type: dict[type, Backend] = {}
 
@@ -62,6 +70,13 @@ def _generic_backend(xp: Any) -> Backend:
     from diffqr.backends._backend import Backend
 
     return Backend(xp.__name__, xp)
+
+
+def share_containers(base: object) -> None:
+    """Load the adapters whose transforms may be handed a container of `base`."""
+    backend = find_backend(base)
+    if backend is not None and backend.name == "numpy" and "jax" in sys.modules:
+        import diffqr.backends._jax  # noqa: F401
 
 
 def enter_route(route: str) -> AbstractContextManager[None]:

@@ -51,6 +51,11 @@ class Backend(Library):
         """`x` with more or longer batch axes."""
         return self.xp.broadcast_to(x, shape)
 
+    def divide(self, a: Array, b: Array) -> Array:
+        """``a / b``, with no warning where `b` is zero."""
+        with np.errstate(all="ignore"):
+            return a / b
+
     def storage(self, x: Array) -> str:
         """One of "dense", "foreign" (NumPy must convert it), or a word for what is refused."""
         return "sparse" if hasattr(x, "nnz") else "dense"

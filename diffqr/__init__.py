@@ -6,10 +6,15 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from diffqr.frontend import (
+    Adjoint,
+    Diagonal,
     QRResult,
+    Transpose,
+    Triangular,
     apply_q,
     geqrf,
     householder_product,
+    matmul,
     qr,
     qr_pullback,
     qr_pushforward,
@@ -19,10 +24,15 @@ from diffqr.frontend import (
 )
 
 __all__ = [
+    "Adjoint",
+    "Diagonal",
     "QRResult",
+    "Transpose",
+    "Triangular",
     "apply_q",
     "geqrf",
     "householder_product",
+    "matmul",
     "qr",
     "qr_pullback",
     "qr_pushforward",

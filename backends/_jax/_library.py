@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from diffqr.backends._backend import Backend
+from diffqr.backends._containers import CONTAINERS
 from diffqr.backends._jax._primitives import Call
+from diffqr.backends._jax._trees import register_container
 from diffqr.backends._masks import pick
 from diffqr.backends._route import mirror_route
 from diffqr.ops import Array, Arrays, Op, Options
@@ -54,3 +56,6 @@ class JaxBackend(Backend):
 BACKEND = JaxBackend("jax", jnp)
 
 mirror_route(jax.make_user_context(None))
+
+for _container in CONTAINERS:
+    register_container(_container)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from diffqr.backends._backend import Backend
+from diffqr.backends._containers import CONTAINERS
 from diffqr.backends._torch._autograd import Call, register_derivative
 from diffqr.backends._torch._operators import define_operator
+from diffqr.backends._torch._trees import register_container
 from diffqr.ops import OPS, Arrays, Op, Options
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -45,6 +47,9 @@ class TorchBackend(Backend):
 
     def broadcast(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         return x.expand(shape)
+
+    def divide(self, a: Tensor, b: Tensor) -> Tensor:
+        return a / b
 
     def storage(self, x: Tensor) -> str:
         if x.is_nested:
@@ -95,3 +100,6 @@ BACKEND = TorchBackend(
 for _op in OPS.values():
     define_operator(BACKEND, _op)
     register_derivative(BACKEND, _op)
+
+for _container in CONTAINERS:
+    register_container(_container)

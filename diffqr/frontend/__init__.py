@@ -3,13 +3,19 @@
 from diffqr.frontend._config import show_config, use_core
 from diffqr.frontend._qr import QRResult, qr, qr_pullback, qr_pushforward
 from diffqr.frontend._reflectors import apply_q, geqrf, householder_product
+from diffqr.frontend._structured import Adjoint, Diagonal, Transpose, Triangular, matmul
 from diffqr.frontend._triangular import solve_triangular
 
 __all__ = [
+    "Adjoint",
+    "Diagonal",
     "QRResult",
+    "Transpose",
+    "Triangular",
     "apply_q",
     "geqrf",
     "householder_product",
+    "matmul",
     "qr",
     "qr_pullback",
     "qr_pushforward",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from diffqr.backends import current_route, find_backend
+from diffqr.frontend._form import Stored
 from diffqr.ops import Array, Arrays, Op, Options
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ class Operands:
     Attributes
     ----------
     arrays
-        In the order given. Those that are `optional` may be None.
+        In the order given. Those that are `optional` may be None. Structured ones are dense.
     dtype
         The dtype of the results, or None if it is the working one.
     """
@@ -28,7 +29,12 @@ class Operands:
     __slots__ = ("arrays", "backend", "dtype", "function", "names")
 
     def __init__(
-        self, function: str, names: tuple[str, ...], values: Arrays, optional: tuple[str, ...] = ()
+        self,
+        function: str,
+        names: tuple[str, ...],
+        values: Arrays,
+        optional: tuple[str, ...] = (),
+        promote: bool = True,
     ) -> None:
         self.function = function
         self.names = names
@@ -50,8 +56,8 @@ class Operands:
         self.dtype = None
         if len(arrays) > 1:
             self._require_one_device()
-        if mixed or first.dtype not in backend.precisions:
-            self._promote()
+        if promote and (mixed or first.dtype not in backend.precisions):
+            self.promote()
 
     def _given(self) -> list[tuple[str, Array]]:
         pairs = zip(self.names, self.arrays, strict=True)
@@ -67,7 +73,8 @@ class Operands:
                     f"{place}. Move them to one device."
                 )
 
-    def _promote(self) -> None:
+    def result_dtype(self) -> Any:
+        """The dtype of a function's results; TypeError if an operand does not hold numbers."""
         backend = self.backend
         dtypes = []
         for name, x in self._given():
@@ -86,9 +93,16 @@ class Operands:
                 common = backend.promote_types(
                     _working_dtype(backend, common, first), _working_dtype(backend, dtype, first)
                 )
-        working = _working_dtype(backend, common, first)
-        if backend.dtype_name(common) in _HALF:
-            self.dtype = common
+        if common not in backend.precisions and backend.dtype_name(common) in _HALF:
+            return common
+        return _working_dtype(backend, common, first)
+
+    def promote(self) -> None:
+        """Cast the arrays to the working dtype."""
+        backend, result = self.backend, self.result_dtype()
+        working = _working_dtype(backend, result, self.arrays[0])
+        if working != result:
+            self.dtype = result
         self.arrays = [
             x if x is None or x.dtype == working else backend.cast(x, working) for x in self.arrays
         ]
@@ -143,6 +157,8 @@ class Operands:
 
 def _adopt(function: str, name: str, x: Any) -> tuple[Backend, Array]:
     """The backend of `x`, and `x` as a dense array of it."""
+    if isinstance(x, Stored):
+        x = x.to_dense()
     backend = find_backend(x)
     if backend is not None:
         storage = backend.storage(x)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, overload
 from diffqr import ops
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._options import choice, flag, tolerance
+from diffqr.frontend._structured import Diagonal, Structured
 from diffqr.ops import Array
 
 
@@ -41,7 +42,7 @@ def qr(
     Parameters
     ----------
     x : array, shape (..., m, n)
-        Real or complex, of any rank.
+        Real or complex, of any rank. The factors of a `Diagonal` are `Diagonal`.
     mode : {"reduced", "complete", "r"}
         Q has ``p = min(m, n)`` columns, or ``p = m``; "r" returns the reduced R alone.
     positive : bool
@@ -76,11 +77,22 @@ def qr(
         flag("qr", "positive", positive),
         tolerance("qr", "rtol", rtol),
     )
+    if isinstance(x, Structured):
+        factors = _structured_qr(ops.QR_R if mode == "r" else ops.QR, x, options)
+        return factors[0] if mode == "r" else QRResult(*factors)
     operands = Operands("qr", ("x",), (x,))
     operands.require_matrix(0)
     if mode == "r":
         return operands.apply(ops.QR_R, options)[0]
     return QRResult(*operands.apply(ops.QR, options))
+
+
+def _structured_qr(op: ops.Op, x: Structured, options: ops.Options) -> ops.Arrays:
+    if not isinstance(x, Diagonal):
+        return Operands("qr", ("x",), (x,)).apply(op, options)
+    # No reflector mixes rows, so each entry factors as a 1 x 1 matrix.
+    factors = Operands("qr", ("x",), (x.data[..., None, None],)).apply(op, options)
+    return tuple([Diagonal(y[..., 0, 0]) for y in factors])
 
 
 def _require_factors(operands: Operands) -> tuple[int, int, int]:

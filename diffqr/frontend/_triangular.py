@@ -1,9 +1,12 @@
 """Solving triangular systems."""
 
 from diffqr import ops
-from diffqr.frontend._operands import Operands
+from diffqr.frontend._algebra import Pair
+from diffqr.frontend._form import Form, as_adjoint, dense, triangle
 from diffqr.frontend._options import flag
 from diffqr.ops import Array
+
+_FUNCTION = "solve_triangular"
 
 
 def solve_triangular(
@@ -24,11 +27,12 @@ def solve_triangular(
     b : array, shape (..., n, l), or (..., l, n) if not `left`, or (n,)
         It is a vector only if it has exactly one axis.
     upper : bool
-        Which triangle to read. Required.
+        Which triangle to read. Required, unless `t` is a `Triangular` or a `Diagonal`.
     left : bool
         Whether `t` stands to the left of the unknown.
     unit_diagonal : bool, optional
-        Take the diagonal for ones, without reading it.
+        Take the diagonal for ones, without reading it. Neither option may contradict a
+        `Triangular`.
 
     Returns
     -------
@@ -46,29 +50,51 @@ def solve_triangular(
     >>> diffqr.solve_triangular(t, np.array([4.0, 8.0]), upper=True)
     array([1., 2.])
     """
-    function = "solve_triangular"
-    options = (
-        flag(function, "upper", upper),
-        flag(function, "left", left),
-        unit_diagonal is not None and flag(function, "unit_diagonal", unit_diagonal),
-        False,
-    )
-    operands = Operands(function, ("t", "b"), (t, b))
-    operands.require_matrix(0)
-    t, b = operands.arrays
-    n, is_vector = t.shape[-1], b.ndim == 1
-    if t.shape[-2] != n:
-        raise operands.misfit("t must be square")
-    if b.ndim == 0 or b.shape[-2 if left and not is_vector else -1] != n:
+    left = flag(_FUNCTION, "left", left)
+    pair = Pair(_FUNCTION, ("t", "b"), t, b)
+    t_form, b_form = pair.forms
+    upper, unit_diagonal = _read_options(t_form, upper, unit_diagonal)
+    if not pair.is_diagonal(0):
+        pair.require_matrix(0)
+    t_shape, b_shape = pair.shapes
+    n, is_vector = t_shape[-1], len(b_shape) == 1
+    if t_shape[-2] != n:
+        raise pair.misfit("t must be square")
+    if not b_shape or b_shape[-2 if left and not is_vector else -1] != n:
         shape = "(..., n, l)" if left else "(..., l, n)"
-        raise operands.misfit(f"for t of shape (..., n, n), b must be {shape} or (n,)")
+        raise pair.misfit(f"for t of shape (..., n, n), b must be {shape} or (n,)")
+    if pair.is_diagonal(0):
+        return _divide(pair, left, unit_diagonal)
+    pair.promote()
+    (t, adjoint), b = as_adjoint(pair.arrays[0], t_form), dense(pair.arrays[1], b_form)
     if is_vector:
-        operands.broadcast((2, 1))
-        b = operands.arrays[1]
-        operands.arrays[1] = b[..., None] if left else b[..., None, :]
-    else:
-        operands.broadcast((2, 2))
-    (x,) = operands.apply(ops.SOLVE_TRIANGULAR, options)
+        b = b[:, None] if left else b[None, :]
+    pair.arrays = [t, b]
+    pair.broadcast((2, 2))
+    (x,) = pair.apply(ops.SOLVE_TRIANGULAR, (upper != adjoint, left, unit_diagonal, adjoint))
     if is_vector:
         return x[..., 0] if left else x[..., 0, :]
     return x
+
+
+def _read_options(form: Form, upper: bool | None, unit_diagonal: bool | None) -> tuple[bool, bool]:
+    """`upper` and `unit_diagonal`, with the structure of t standing in for None."""
+    side = triangle(form)
+    if upper is None and form.structure != "general":
+        upper = side == "upper"
+    upper = flag(_FUNCTION, "upper", upper)
+    unit = form.unit_diagonal if unit_diagonal is None else unit_diagonal
+    unit = flag(_FUNCTION, "unit_diagonal", unit)
+    if side is not None and (upper != (side == "upper") or unit != form.unit_diagonal):
+        raise ValueError(
+            f"{_FUNCTION}: t is a Triangular with upper={side == 'upper'} and unit_diagonal="
+            f"{form.unit_diagonal}, which the options contradict. Leave them out."
+        )
+    return upper, unit
+
+
+def _divide(pair: Pair, left: bool, unit_diagonal: bool) -> Array:
+    pair.ready_for_elementwise()
+    if unit_diagonal:
+        pair.arrays[0] = pair.backend.xp.ones_like(pair.arrays[0])
+    return pair.by_diagonal(0, pair.backend.divide, rows=left)
