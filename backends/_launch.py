@@ -74,7 +74,8 @@ class Problem:
         self, target: core.Target, op: Op, dtype: str, layouts: tuple[Any, ...], options: Options
     ) -> None:
         assert op.plan is not None
-        inputs = tuple(None if x is None else core.Layout(tuple(x[0]), x[1]) for x in layouts)
+        conj = op.conjugate_of is not None
+        inputs = tuple(None if x is None else core.Layout(tuple(x[0]), x[1], conj) for x in layouts)
         shapes = tuple(None if x is None else x.shape for x in inputs)
         self.shapes = op.shapes(*shapes, *options)
         settings = plan_options(op, dtype, shapes, options)

@@ -262,7 +262,7 @@ def test_opcheck_in_the_core(lib, name):
 
 
 def opcheck(lib, name):
-    shapes, options = OPERATORS[name]
+    shapes, options = OPERATORS[name.removesuffix("_conj")]
     diffqr.qr(lib.asarray(np.eye(2)))  # the operators exist once a tensor has been seen
     inputs = [
         shape and lib.asarray(gaussian(shape)).requires_grad_(diffqr.ops.OPS[name].differentiable)

@@ -30,6 +30,8 @@ class JaxBackend(Backend):
         return x.devices()
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+        if op.conjugate_of is not None:  # an FFI operand has no flags
+            op, inputs = op.conjugate_of, (jnp.conj(inputs[0]),)
         present = tuple(x is not None for x in inputs)
         return Call(self, op, options, route, present).bind(*pick(present, inputs))
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from diffqr.backends import current_route, find_backend
-from diffqr.frontend._form import Stored
-from diffqr.ops import Array, Arrays, Op, Options
+from diffqr.frontend._form import Form, Stored, dense
+from diffqr.ops import CONJUGATED, Array, Arrays, Op, Options
 
 if TYPE_CHECKING:
     from diffqr.backends._backend import Backend
@@ -153,6 +153,14 @@ class Operands:
         if self.dtype is None:
             return outputs
         return tuple([self.backend.cast(y, self.dtype) for y in outputs])
+
+
+def apply_in_place(function: str, op: Op, x: Stored, options: Options = ()) -> Arrays:
+    """Run an op of `CONJUGATED` on `x`, leaving the flags for the core to apply as it reads."""
+    form = x.form
+    view = dense(x.base, Form(form.structure, form.unit_diagonal, form.transposed))
+    operands = Operands(function, op.inputs, (view,))
+    return operands.apply(CONJUGATED[op] if form.conjugated else op, options)
 
 
 def _adopt(function: str, name: str, x: Any) -> tuple[Backend, Array]:

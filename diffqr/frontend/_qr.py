@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple, overload
 
 from diffqr import ops
-from diffqr.frontend._operands import Operands
+from diffqr.frontend._operands import Operands, apply_in_place
 from diffqr.frontend._options import choice, flag, tolerance
 from diffqr.frontend._structured import Diagonal, Structured
 from diffqr.ops import Array
@@ -89,7 +89,7 @@ def qr(
 
 def _structured_qr(op: ops.Op, x: Structured, options: ops.Options) -> ops.Arrays:
     if not isinstance(x, Diagonal):
-        return Operands("qr", ("x",), (x,)).apply(op, options)
+        return apply_in_place("qr", op, x, options)
     # No reflector mixes rows, so each entry factors as a 1 x 1 matrix.
     factors = Operands("qr", ("x",), (x.data[..., None, None],)).apply(op, options)
     return tuple([Diagonal(y[..., 0, 0]) for y in factors])

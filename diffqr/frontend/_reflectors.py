@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from diffqr import ops
-from diffqr.frontend._operands import Operands
+from diffqr.frontend._form import Stored
+from diffqr.frontend._operands import Operands, apply_in_place
 from diffqr.frontend._options import flag
 from diffqr.ops import Array
 
@@ -42,6 +43,8 @@ def geqrf(x: Array, /) -> GeqrfResult:
     GeqrfResult(H=array([[-5. ],
            [ 0.5]]), tau=array([1.6]))
     """
+    if isinstance(x, Stored):
+        return GeqrfResult(*apply_in_place("geqrf", ops.GEQRF, x))
     operands = Operands("geqrf", ("x",), (x,))
     operands.require_matrix(0)
     return GeqrfResult(*operands.apply(ops.GEQRF))

@@ -1,5 +1,6 @@
 """The primitives: each one's shapes, portable form, derivatives and plan, declared once."""
 
+from diffqr.ops._conjugate import CONJUGATED
 from diffqr.ops._library import Library
 from diffqr.ops._matmul import MATMUL
 from diffqr.ops._op import Array, Arrays, Op, Options, Rules, Scope, Shape
@@ -21,11 +22,13 @@ OPS = {
         QR_PUSHFORWARD,
         QR_R,
         SOLVE_TRIANGULAR,
+        *CONJUGATED.values(),
     )
 }
 
 __all__ = [
     "APPLY_Q",
+    "CONJUGATED",
     "GEQRF",
     "HOUSEHOLDER_PRODUCT",
     "MATMUL",

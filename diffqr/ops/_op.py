@@ -66,6 +66,8 @@ class Op:
         If false, asking for a derivative raises.
     linear
         The inputs in which the op is linear, jointly.
+    conjugate_of
+        The op that this one applies to the conjugate of its only input. They share a plan.
     """
 
     name: str
@@ -81,6 +83,7 @@ class Op:
     stand_in: Callable[..., tuple[Op, Options]] | None = None
     differentiable: bool = True
     linear: tuple[str, ...] = ()
+    conjugate_of: Op | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -94,8 +97,8 @@ class Op:
         """Raise if the op has no derivative."""
         if not self.differentiable:
             raise NotImplementedError(
-                f"{self.name}: its derivative is not implemented. Differentiate diffqr.qr "
-                "instead, or stop the gradient of the inputs."
+                f"{self.conjugate_of or self}: its derivative is not implemented. "
+                "Differentiate diffqr.qr instead, or stop the gradient of the inputs."
             )
 
 

@@ -6,7 +6,7 @@ import pytest
 import diffqr
 from diffqr.cli._frameworks import Jax, usable
 from diffqr.cli._main import main
-from diffqr.cli.bench import _devices, _scaling, _startup, _sweep, _values, _workloads
+from diffqr.cli.bench import _devices, _scaling, _startup, _structured, _sweep, _values, _workloads
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._problem import OPS, Problem
 
@@ -195,3 +195,13 @@ def test_the_benchmark_runs_on_the_gpu(kind, bench):
     assert (status, len(rows)) == (0, 3)
     device = kind()
     assert device.peak_bytes(lambda: device.random((512, 256), "complex64")) == 2**20
+
+
+def test_structured_checks_and_times_the_product_on_each_framework(device, bench, monkeypatch):
+    monkeypatch.setattr(_structured, "SIZE", 8)
+    status, rows = bench("--structured")
+    assert status == 0
+    assert [row["framework"] for row in rows] == ["torch", "jax"]
+    assert all(row["ratio"] == row["product_ms"] / row["copy_ms"] for row in rows)
+    monkeypatch.setattr(diffqr.Diagonal, "H", diffqr.Diagonal.T)
+    assert bench("--structured")[0] == 1

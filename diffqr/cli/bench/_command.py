@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from diffqr.cli._frameworks import installed
-from diffqr.cli.bench import _report, _scaling, _startup, _sweep, _values, _workloads
+from diffqr.cli.bench import _report, _scaling, _startup, _structured, _sweep, _values, _workloads
 from diffqr.cli.bench._devices import open_device
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._plot import plot
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("values", "degenerate and mixed batches against dense ones"),
         ("scaling", "time and memory at ten times the size"),
         ("startup", "the first call of a process, with an empty and a warm kernel cache"),
+        ("structured", "y @ Diagonal(v).H against a copy of y, on each framework"),
     ):
         add(f"--{suite}", dest="suite", action="store_const", const=suite, help=text)
     add("--markdown", type=Path, metavar="JSON", help="print a report as a Markdown table")
@@ -55,6 +56,7 @@ def _cases(suite: str, harness: Harness, args: argparse.Namespace) -> list[_repo
         "values": _values.cases(harness, args.ops),
         "scaling": _scaling.cases(harness, args.ops),
         "startup": _startup.cases(harness.device),
+        "structured": _structured.cases(harness),
     }[suite]
     chosen = [
         case
@@ -79,7 +81,8 @@ def run(args: argparse.Namespace) -> int:
         raise SystemExit("bench: --sweep writes its report to its own FILE. Leave out --json.")
     suite = "sweep" if args.sweep else args.suite or "workloads"
     device = open_device(args.framework)
-    harness = Harness(device, installed(gpu=device.gpu) if args.peers or args.sweep else ())
+    with_peers = args.peers or suite in ("sweep", "structured")
+    harness = Harness(device, installed(gpu=device.gpu) if with_peers else ())
     return _report.run_suite(
         suite,
         _cases(suite, harness, args),
