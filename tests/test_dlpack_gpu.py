@@ -20,6 +20,12 @@ def library(name):
     return load(FIXTURES[name])
 
 
+@pytest.fixture(autouse=True)
+def all_three_libraries():
+    for name in FIXTURES:
+        library(name)
+
+
 def address(name, x):
     if name == "cupy":
         return x.data.ptr
@@ -143,7 +149,6 @@ def test_torch_and_cupy_exchange_and_multiply_inside_one_graph():
     graph.replay()
     assert_close(results[0].numpy(force=True), a * abs(b) ** 2)
     assert_close(results[1].numpy(force=True), a[::-1] * abs(b) ** 2)
-    torch.cuda.empty_cache()  # torch's cached blocks must not outlive CuPy's stream
 
 
 def device_events(jax, directory, work):

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-GUIDE = (Path(__file__).parents[1] / "docs" / "guide.md").read_text()
+PAGES = ("guide.md", "structured.md")
+GUIDE = "".join((Path(__file__).parents[1] / "docs" / page).read_text() for page in PAGES)
 EXAMPLES = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 
 

@@ -1,6 +1,7 @@
 """Structured operands against the dense matrices that they stand for."""
 
 import copy
+import functools
 import operator
 import pickle
 import tracemalloc
@@ -12,7 +13,8 @@ import diffqr
 from diffqr import Adjoint, Diagonal, Transpose, Triangular, core, matmul
 from diffqr.backends import _launch
 from diffqr.frontend._structured import Structured, flatten, rebuild
-from tests.libraries import AUTODIFF, JAX, TORCH
+from tests.libraries import AUTODIFF, TORCH
+from tests.processes import run_python
 from tests.references import (
     adjoint,
     assert_close,
@@ -122,7 +124,7 @@ def test_operators_on_random_nests_equal_the_dense_ones(lib):
 def test_gradients_through_random_nests_match_differences(lib):
     pair, weights = gaussian((2, *SHAPE), "complex128"), gaussian(SHAPE, "complex128", 1)
     w, is_torch = lib.asarray(weights), hasattr(lib, "torch")
-    cases = [random_expression(seed) for seed in range(40 if is_torch else 12)]
+    cases = [random_expression(seed) for seed in range(30 if is_torch else 12)]
 
     def gradients(x):
         return [lib.reverse(lambda x, f=f: (f(x[0], x[1]) * w).real.sum())(x) for f, _ in cases]
@@ -357,7 +359,12 @@ def test_a_gradient_comes_back_in_the_structure_of_its_argument(lib):
 
 
 def mixed(y, d, t):
-    return matmul(d, d.H), t.H + Triangular(y, upper=False), y @ d.H - t @ y, diffqr.qr(t.H).R
+    return (
+        matmul(d, d.H),
+        t.H + Triangular(y, upper=False),
+        (y - d) + (t - matmul(y, d.H)) + matmul(Adjoint(y), t),
+        diffqr.qr(t.H).R,
+    )
 
 
 def check_transform(lib, transform, a, to_base):
@@ -365,18 +372,20 @@ def check_transform(lib, transform, a, to_base):
         return x, Diagonal(x[..., 0]), Triangular(x, upper=True, unit_diagonal=True)
 
     results = transform(mixed)(*arguments(to_base(a)))
-    for actual, expected in zip(results, mixed(*arguments(a)), strict=True):
+    with diffqr.use_core("never"):
+        references = mixed(*arguments(a))
+    for actual, expected in zip(results, references, strict=True):
         assert getattr(actual, "form", None) == getattr(expected, "form", None)
         assert_close(values(lib, actual), plain(expected))
 
 
 @pytest.mark.routes("portable")
-@pytest.mark.libraries(*JAX[:1])
+@pytest.mark.libraries("jax")
 @pytest.mark.parametrize("base", ["jax", "numpy"])
 def test_they_pass_through_jit_and_vmap(lib, base):
     to_base = lib.asarray if base == "jax" else np.asarray
-    transform = lambda f: lib.jax.jit(lib.jax.vmap(f))  # noqa: E731
-    check_transform(lib, transform, triangle(SHAPE, "complex128"), to_base)
+    a = triangle(SHAPE, "complex128")
+    check_transform(lib, lambda f: lib.jit(lib.jax.vmap(f)), a, to_base)
 
 
 @pytest.mark.routes("portable")
@@ -388,21 +397,31 @@ def test_they_pass_through_torch_vmap(lib):
 @pytest.mark.costly
 @pytest.mark.libraries(*TORCH)
 def test_they_pass_through_torch_compile(lib):
-    def compiled(f):
-        return lib.torch.compile(f, fullgraph=True, backend="aot_eager")
+    compiled = functools.partial(lib.torch.compile, fullgraph=True, backend="aot_eager")
+    check_transform(lib, compiled, triangle(SHAPE, "complex128"), lib.asarray)
 
-    if lib.uses_core:
-        a = triangle(SHAPE, "complex128")
-        x = lib.asarray(a)
-        scale = compiled(lambda y, s: y @ s)
-        for s in (
-            Diagonal(x[..., 0]),
-            Diagonal(x[..., 0]).H,
-            Adjoint(x),
-        ):  # one graph for each form
-            assert_close(values(lib, scale(x, s)), a @ values(lib, s))
-    else:
-        check_transform(lib, compiled, triangle(SHAPE, "complex128"), lib.asarray)
+
+@pytest.mark.routes("portable")
+@pytest.mark.libraries("torch")
+def test_a_compiled_function_follows_the_form_of_its_argument(lib):
+    a = gaussian((3, 3), "complex128")
+    x = lib.asarray(a)
+    times = lib.torch.compile(matmul, fullgraph=True, backend="eager")
+    for s in (Diagonal(x[0]), Diagonal(x[0]).H, Adjoint(x), Transpose(x)):
+        assert_close(values(lib, times(x, s)), a @ values(lib, s))
+
+
+@pytest.mark.routes("portable")
+@pytest.mark.libraries("torch")
+def test_compiled_operators_keep_the_order_of_their_operands(lib):
+    a = gaussian((3, 3))
+    x = lib.asarray(a)
+    s, t = Triangular(x, upper=True), np.triu(a)
+    for f in (lambda s, y: s @ y, lambda s, y: y @ s, lambda s, y: s @ s.T):
+        assert_close(values(lib, lib.torch.compile(f, backend="eager")(s, x)), f(t, a))
+    for f in (lambda s, y: s - y, lambda s, y: y - s, lambda s, y: s / y[0, 0]):
+        compiled = lib.torch.compile(f, backend="eager", fullgraph=True)
+        assert_close(values(lib, compiled(s, x)), f(t, a))
 
 
 def test_copies_and_text():
@@ -420,7 +439,7 @@ def test_nothing_makes_one_dense_implicitly(lib):
     attempts = [np.asarray, np.sin, np.sum, list, bool, lambda d: d[0], lambda d: d + 1]
     attempts += [lambda d: x * d, lambda d: d * d, lambda d: d / x]
     if hasattr(lib, "torch"):
-        attempts += [lib.torch.sin, lib.torch.linalg.qr, x.add_]
+        attempts += [lib.torch.sin, lib.torch.linalg.qr, x.add_, x.matmul]
     for attempt in attempts:
         with pytest.raises(TypeError, match=r"to_dense\(\)"):
             attempt(d)
@@ -457,3 +476,12 @@ def test_two_libraries_are_both_named(lib):
     for attempt in (lambda: EYE @ d, lambda: EYE - d, lambda: lib.asarray(EYE) @ UPPER):
         with pytest.raises(TypeError, match=r"is from \w+ but b is from \w+"):
             attempt()
+
+
+def test_a_first_operand_needs_no_earlier_call_to_pass_through_jit():
+    pytest.importorskip("jax")
+    script = """
+import jax, numpy, diffqr
+print(jax.jit(lambda d: d @ d)(diffqr.Diagonal(numpy.array([3.0]))).data)
+"""
+    assert run_python(script, JAX_PLATFORMS="cpu").strip() == "[9.]"

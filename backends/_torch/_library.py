@@ -92,9 +92,13 @@ class TorchBackend(Backend):
         return x.to(t.dtype)
 
 
+def _conj(x: Tensor) -> Tensor:
+    return x.conj().resolve_conj()  # vmap has no rule for the namespace's own, conj_physical
+
+
 # Batched gradients (is_grads_batched, vectorize=True) know torch.cat, but not its alias concat.
 BACKEND = TorchBackend(
-    "torch", SimpleNamespace(**vars(array_api_compat.torch) | {"concat": torch.cat})
+    "torch", SimpleNamespace(**vars(array_api_compat.torch) | {"concat": torch.cat, "conj": _conj})
 )
 
 for _op in OPS.values():

@@ -160,7 +160,7 @@ def apply_in_place(function: str, op: Op, x: Stored, options: Options = ()) -> A
     form = x.form
     view = dense(x.base, Form(form.structure, form.unit_diagonal, form.transposed))
     operands = Operands(function, op.inputs, (view,))
-    return operands.apply(CONJUGATED[op] if form.conjugated else op, options)
+    return operands.apply(CONJUGATED[op.name] if form.conjugated else op, options)
 
 
 def _adopt(function: str, name: str, x: Any) -> tuple[Backend, Array]:

@@ -20,6 +20,7 @@ _OPERATORS = {
     "subtract": ("__sub__", "__rsub__"),
     "mul": ("__mul__", "__rmul__"),
     "multiply": ("__mul__", "__rmul__"),
+    "__rsub__": ("__rsub__", "__sub__"),
 }
 
 
@@ -86,7 +87,17 @@ class Structured(Stored):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return _answer(f"{function.__name__}", args, kwargs)
+        name = f"{function.__name__}"
+        if name == "matmul":
+            # Dynamo reports ``self @ y`` as matmul(y, self), so the order cannot be trusted. The
+            # operator of an eager tensor catches this error, and Python then calls __rmatmul__.
+            raise TypeError(
+                "torch cannot take a structured operand in torch.matmul, or in @ within one "
+                "compiled graph. Call diffqr.matmul, or to_dense()."
+            )
+        if name in ("__rdiv__", "__rtruediv__") and isinstance(args[1], Structured):
+            return args[1].__truediv__(args[0])
+        return _answer(name, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         _refuse("Conversion to an array")

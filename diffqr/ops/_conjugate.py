@@ -7,8 +7,8 @@ from diffqr.ops._op import Array, Arrays, Op, Rules, Scope
 from diffqr.ops._qr import QR, QR_R
 from diffqr.ops._reflectors import GEQRF
 
-CONJUGATED: dict[Op, Op] = {}
-"""For an op ``f`` of one input, the op ``f(conj(x))``."""
+CONJUGATED: dict[str, Op] = {}
+"""By the name of an op ``f`` of one input, the op ``f(conj(x))``."""
 
 
 def _rules(rules: Rules) -> Rules:
@@ -29,7 +29,7 @@ def _conjugated(op: Op) -> Op:
     def stand_in(*options: Any) -> Any:
         assert op.stand_in is not None
         other, options = op.stand_in(*options)
-        return CONJUGATED[other], options
+        return CONJUGATED[other.name], options
 
     return replace(
         op,
@@ -41,4 +41,4 @@ def _conjugated(op: Op) -> Op:
     )
 
 
-CONJUGATED.update({op: _conjugated(op) for op in (GEQRF, QR, QR_R)})
+CONJUGATED.update({op.name: _conjugated(op) for op in (GEQRF, QR, QR_R)})
