@@ -22,6 +22,7 @@ __all__ = [
     "declare_container",
     "enter_route",
     "find_backend",
+    "register_backend",
     "share_containers",
 ]
 
@@ -42,6 +43,11 @@ def find_backend(x: object) -> Backend | None:
         if backend is not None:
             _by_type[type(x)] = backend
     return backend
+
+
+def register_backend(kind: type, backend: Backend) -> None:
+    """Make `backend` the adapter of the arrays of exactly that class."""
+    _by_type[kind] = backend
 
 
 def _load_backend(x: object) -> Backend | None:

@@ -26,6 +26,10 @@ class Backend(Library):
         self.xp = xp
         self.precisions = {self.dtype(p): p for p in _PRECISIONS if hasattr(xp, p)}
 
+    def absorbs(self, other: "Backend") -> bool:
+        """Whether this adapter takes the arrays of `other` beside its own."""
+        return False
+
     def dtype(self, name: str) -> Any:
         """The dtype object that arrays carry."""
         return getattr(self.xp, name)

@@ -1,6 +1,7 @@
 """The public functions. Each checks its input once, so that every backend says the same."""
 
 from diffqr.frontend._config import show_config, use_core
+from diffqr.frontend._einsum import einsum
 from diffqr.frontend._exchange import from_dlpack
 from diffqr.frontend._qr import QRResult, qr, qr_pullback, qr_pushforward
 from diffqr.frontend._reflectors import apply_q, geqrf, householder_product
@@ -14,6 +15,7 @@ __all__ = [
     "Transpose",
     "Triangular",
     "apply_q",
+    "einsum",
     "from_dlpack",
     "geqrf",
     "householder_product",

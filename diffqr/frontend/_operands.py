@@ -44,7 +44,9 @@ class Operands:
             name, x = names[i], values[i]
             if x is not None or name not in optional:
                 other, x = _adopt(function, name, x)
-                if other is not backend:
+                if other is not backend and other.absorbs(backend):
+                    backend = other
+                elif other is not backend and not backend.absorbs(other):
                     raise TypeError(
                         f"{function}: {names[0]} is from {backend.name} but {name} is from "
                         f"{other.name}. Convert one of them, with asarray or from_dlpack."

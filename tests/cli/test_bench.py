@@ -6,7 +6,16 @@ import pytest
 import diffqr
 from diffqr.cli._frameworks import Jax, usable
 from diffqr.cli._main import main
-from diffqr.cli.bench import _devices, _scaling, _startup, _structured, _sweep, _values, _workloads
+from diffqr.cli.bench import (
+    _autodiff,
+    _devices,
+    _scaling,
+    _startup,
+    _structured,
+    _sweep,
+    _values,
+    _workloads,
+)
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._problem import OPS, Problem
 
@@ -159,6 +168,17 @@ def test_startup_runs_new_processes_on_one_new_cache(device, bench, monkeypatch,
     ]
     cold, warm = log.read_text().splitlines()
     assert cold == warm != str(diffqr.core.cache_dir())
+
+
+def test_autodiff_is_checked_and_timed_against_steps_by_hand(device, bench, monkeypatch):
+    monkeypatch.setattr(_autodiff, "PROBLEM", SMALL[0])
+    monkeypatch.setattr(_autodiff, "STEPS", 2)
+    status, (chain, _, loss) = bench("--autodiff")
+    assert status == 0
+    assert chain["added_us"] == (chain["grad_ms"] - chain["by_hand_ms"]) * 1e3 / 6
+    assert loss["ratio"] == loss["grad_ms"] / loss["by_hand_ms"]
+    spoil(monkeypatch, "qr_pullback", lambda last: last.zero_())
+    assert bench("--autodiff")[0] == 1
 
 
 def test_a_report_prints_as_markdown(small, bench, tmp_path, capsys):

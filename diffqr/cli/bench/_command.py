@@ -4,7 +4,16 @@ import argparse
 from pathlib import Path
 
 from diffqr.cli._frameworks import installed
-from diffqr.cli.bench import _report, _scaling, _startup, _structured, _sweep, _values, _workloads
+from diffqr.cli.bench import (
+    _autodiff,
+    _report,
+    _scaling,
+    _startup,
+    _structured,
+    _sweep,
+    _values,
+    _workloads,
+)
 from diffqr.cli.bench._devices import open_device
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._plot import plot
@@ -41,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for suite, text in (
         ("values", "degenerate and mixed batches against dense ones"),
         ("scaling", "time and memory at ten times the size"),
+        ("autodiff", "the tape's cost per operation, and grad against the same steps by hand"),
         ("startup", "the first call of a process, with an empty and a warm kernel cache"),
         ("structured", "y @ Diagonal(v).H against a copy of y, on each framework"),
     ):
@@ -55,6 +65,7 @@ def _cases(suite: str, harness: Harness, args: argparse.Namespace) -> list[_repo
         "sweep": _sweep.cases(harness),
         "values": _values.cases(harness, args.ops),
         "scaling": _scaling.cases(harness, args.ops),
+        "autodiff": _autodiff.cases(harness.device),
         "startup": _startup.cases(harness.device),
         "structured": _structured.cases(harness),
     }[suite]
@@ -80,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
     if args.sweep and args.json:
         raise SystemExit("bench: --sweep writes its report to its own FILE. Leave out --json.")
     suite = "sweep" if args.sweep else args.suite or "workloads"
-    device = open_device(args.framework)
+    device = open_device(args.framework or ("cupy" if suite == "autodiff" else None))
     with_peers = args.peers or suite in ("sweep", "structured")
     harness = Harness(device, installed(gpu=device.gpu) if with_peers else ())
     return _report.run_suite(

@@ -1,0 +1,91 @@
+"""From arrays to their library's namespace and engine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from diffqr.autodiff._engine import Engine
+from diffqr.autodiff._nests import flatten
+from diffqr.backends import find_backend
+from diffqr.ops import Array
+
+
+def find_engine(x: Any) -> Engine | None:
+    """The engine of the library that `x` belongs to, or None if `x` is no array."""
+    backend = find_backend(x)
+    if backend is None:
+        return None
+    if backend.name == "torch":
+        from diffqr.autodiff import _torch
+
+        return _torch.ENGINE
+    if backend.name == "jax":
+        from diffqr.autodiff import _jax
+
+        return _jax.ENGINE
+    from diffqr.autodiff.tape import find_tape
+
+    return find_tape(backend)
+
+
+def first_array(leaves: Sequence[Any]) -> Array | None:
+    """The first array of `leaves`. NumPy's scalars go with any library, so they come last."""
+    arrays = [x for x in leaves if find_backend(x) is not None]
+    arrays = [x for x in arrays if not isinstance(x, np.generic)] or arrays
+    return arrays[0] if arrays else None
+
+
+def array_namespace(*xs: Any) -> Any:
+    """The Array API namespace of some arrays, in which every function keeps gradients.
+
+    Parameters
+    ----------
+    *xs : arrays, or nests of them
+        Of one library, traced or not. Other leaves are passed over; with no array, it is NumPy.
+
+    Returns
+    -------
+    xp : namespace
+        The same one inside and outside a transform. Its ``linalg.qr`` and ``einsum`` are diffqr's.
+        ``full``, ``full_like``, ``linspace`` and ``asarray`` pass gradients to their values.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> xp = diffqr.array_namespace(np.ones(3))
+    >>> diffqr.grad(lambda a: xp.sum(xp.full((2, 3), a)))(1.5)
+    array(6.)
+    """
+    leaves = flatten(xs)[0]
+    first = first_array(leaves)
+    engine = find_engine(np.float64() if first is None else first)
+    assert engine is not None
+    for x in leaves:
+        other = None if isinstance(x, np.generic) else find_engine(x)
+        if other is not None and other is not engine:
+            raise TypeError(
+                f"array_namespace: got arrays of both {engine.backend.name} and "
+                f"{other.backend.name}. Convert one of them, with asarray or from_dlpack."
+            )
+    return engine.xp
+
+
+def stop_gradient(x: Any, /) -> Any:
+    """The value of `x`, as a constant for every transform.
+
+    Parameters
+    ----------
+    x : array, or a nest of them
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> diffqr.grad(lambda x: x * diffqr.stop_gradient(x))(3.0)
+    array(3.)
+    """
+    leaves, layout = flatten(x)
+    pairs = [(find_backend(leaf), leaf) for leaf in leaves]
+    return layout.rebuild(
+        [y if backend is None else backend.stop_gradient(y) for backend, y in pairs]
+    )

@@ -1,0 +1,191 @@
+"""One call of a function of nests, as a function of floating arrays alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from diffqr.autodiff._arrays import find_engine, first_array
+from diffqr.autodiff._kinds import Kind, dtype_kind
+from diffqr.autodiff._nests import Layout, flatten
+from diffqr.backends import find_backend
+from diffqr.backends._masks import merge, pick
+from diffqr.frontend._operands import Operands
+from diffqr.ops import Array, Arrays
+
+
+class Part:
+    """A nest, and which of its leaves go through the engine. It holds the others."""
+
+    def __init__(self, leaves: Sequence[Any], layout: Layout, mask: Sequence[bool]) -> None:
+        self.layout = layout
+        self.mask = mask
+        self.others = [None if use else x for use, x in zip(mask, leaves, strict=True)]
+
+    def value(self, arrays: Arrays) -> Any:
+        """The nest, with these `arrays`."""
+        return self.layout.rebuild(merge(self.mask, arrays, self.others))
+
+    def derivative(self, arrays: Sequence[Any]) -> Any:
+        """The nest of derivatives, which has None for the other leaves."""
+        return self.layout.rebuild(merge(self.mask, arrays), derivative=True)
+
+
+class Call:
+    """``f(*args, **kwargs)`` as a function of the arguments at `positions`.
+
+    Attributes
+    ----------
+    primals
+        The floating arrays of those arguments, with Python's scalars converted.
+    inputs
+        The tuple of those arguments.
+    outputs, aux
+        What `f` returned, once `flat` has run.
+    """
+
+    def __init__(
+        self,
+        function: str,
+        f: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        positions: Sequence[int],
+        *,
+        like: Any,
+        has_aux: bool = False,
+        densify: bool = False,
+    ) -> None:
+        self.function, self.f, self.positions = function, f, positions
+        self.has_aux, self.densify = has_aux, densify
+        if not positions:
+            raise TypeError(f"{function}: it needs at least one argument to differentiate by.")
+        # An integer that is itself an argument is meant as a number; in a nest, as a setting.
+        chosen = [float(args[i]) if type(args[i]) is int else args[i] for i in positions]
+        leaves, layout = flatten(tuple(chosen))
+        fixed = [None if i in positions else x for i, x in enumerate(args)]
+        self.fixed_leaves, self.fixed = flatten((fixed, kwargs))
+
+        self.like = first_array([*leaves, *self.fixed_leaves] if like is None else flatten(like)[0])
+        if self.like is None and like is not None:
+            raise TypeError(f"{function}: like must be an array, got {type(like).__name__}.")
+        if self.like is None:
+            self.like = np.float64()
+        engine = find_engine(self.like)
+        assert engine is not None
+        self.engine = engine
+
+        self.primals, self.inputs = self._split("an argument", leaves, layout)
+        end = 0
+        for position, x, child in zip(positions, chosen, self.arguments, strict=True):
+            start, end = end, end + child.count
+            if (start < end and not any(self.inputs.mask[start:end])) or not self.primals:
+                raise TypeError(
+                    f"{function}: argument {position} must hold floating arrays or scalars, by "
+                    f"themselves or in tuples, lists, dicts or dataclasses, got {describe(x)}."
+                )
+
+    @property
+    def arguments(self) -> list[Layout]:
+        """The layout of each argument being differentiated."""
+        return list((self.inputs.layout.children or {}).values())
+
+    def _scalar(self, x: Any) -> Array:
+        backend, like = self.engine.backend, self.like
+        dtype = like.dtype
+        if dtype_kind(dtype) is Kind.EXACT:
+            dtype = find_backend(like).default_float(like)  # type: ignore[union-attr]
+        name = backend.dtype_name(dtype)
+        if isinstance(x, complex) and dtype_kind(dtype) is Kind.REAL:
+            dtype = backend.dtype("complex128" if name == "float64" else "complex64")
+        elif not isinstance(x, complex) and dtype_kind(dtype) is Kind.COMPLEX:
+            dtype = backend.dtype("float64" if name == "complex128" else "float32")
+        return self._full(x, dtype, like)
+
+    def _full(self, x: Any, dtype: Any, like: Array) -> Array:
+        backend = self.engine.backend
+        return backend.xp.full((), x, dtype=dtype, device=backend.device(like))
+
+    def _adopt(self, what: str, x: Any) -> Array | None:
+        """A leaf as a floating array of the engine, or None if it has no derivative."""
+        engine = find_engine(x)
+        if engine is not self.engine and isinstance(x, np.generic):
+            x, engine = x.item(), None
+        if engine is None:
+            return self._scalar(x) if isinstance(x, float | complex) else None
+        if dtype_kind(x.dtype) is Kind.EXACT:
+            return None
+        self._require_library(what, x)
+        return Operands(self.function, (what,), (x,), promote=False).arrays[0]
+
+    def _require_library(self, what: str, x: Array) -> None:
+        engine = find_engine(x)
+        if engine is not self.engine:
+            origin = describe(x) if engine is None else f"an array of {engine.backend.name}"
+            raise TypeError(
+                f"{self.function}: {what} must hold arrays of {self.engine.backend.name}, got "
+                f"{origin}. Convert it, or choose the library of Python scalars with like=."
+            )
+
+    def _split(self, what: str, leaves: list[Any], layout: Layout) -> tuple[Arrays, Part]:
+        arrays = [self._adopt(what, x) for x in leaves]
+        mask = [x is not None for x in arrays]
+        return pick(mask, arrays), Part(leaves, layout, mask)
+
+    def _private(self, leaves: Sequence[Any]) -> list[Any]:
+        engine = self.engine
+        return [engine.private(x) if find_engine(x) is engine else x for x in leaves]
+
+    def flat(self, *primals: Array) -> tuple[Arrays, Arrays]:
+        """Call the function on new containers and arrays, so that it cannot change the caller's."""
+        inputs = self.inputs
+        chosen = inputs.layout.rebuild(self._private(merge(inputs.mask, primals, inputs.others)))
+        args, kwargs = self.fixed.rebuild(self._private(self.fixed_leaves))
+        for position, x in zip(self.positions, chosen, strict=True):
+            args[position] = x
+        result, aux = self.f(*args, **kwargs), None
+        if self.has_aux:
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise TypeError(
+                    f"{self.function}: with has_aux=True, f must return a pair "
+                    f"(output, aux), got {describe(result)}."
+                )
+            result, aux = result
+        outputs, self.outputs = self._split("the result", *flatten(result, densify=self.densify))
+        if not outputs:
+            raise TypeError(
+                f"{self.function}: f must return floating arrays, got {describe(result)}."
+            )
+        leaves, layout = flatten(aux)
+        self.aux = Part(leaves, layout, [find_engine(x) is self.engine for x in leaves])
+        return outputs, pick(self.aux.mask, leaves)
+
+    def vectors(self, what: str, part: Part, nest: Any, arrays: Arrays) -> Arrays:
+        """The tangents or cotangents in `nest`, each None or shaped and typed like its array."""
+        what = f"{self.function}: {what}"
+        given = pick(part.mask, part.layout.match(what, nest))
+        return tuple([self._vector(what, v, x) for v, x in zip(given, arrays, strict=True)])
+
+    def _vector(self, what: str, v: Any, x: Array) -> Array | None:
+        if v is None:
+            return None
+        v = v.item() if isinstance(v, np.generic) else v
+        is_number = isinstance(v, int | float | complex)
+        if not is_number:
+            self._require_library(what.partition(": ")[2], v)
+        if (() if is_number else tuple(v.shape)) != tuple(x.shape):
+            raise ValueError(f"{what} must have shape {tuple(x.shape)}, got {describe(v)}.")
+        is_complex = isinstance(v, complex) if is_number else dtype_kind(v.dtype) is Kind.COMPLEX
+        if is_complex and dtype_kind(x.dtype) is Kind.REAL:
+            raise TypeError(f"{what} of a real array must be real, got {describe(v)}.")
+        if is_number:
+            return self._full(v, x.dtype, x)
+        return v if v.dtype == x.dtype else self.engine.xp.astype(v, x.dtype)
+
+
+def describe(x: Any) -> str:
+    """What an error message says has arrived."""
+    backend = find_backend(x)
+    if backend is None:
+        return type(x).__name__
+    return f"a {backend.dtype_name(x.dtype)} array of shape {tuple(x.shape)}"

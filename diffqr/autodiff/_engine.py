@@ -1,0 +1,47 @@
+"""What the transforms ask of a library's differentiation."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from diffqr.ops import Array, Arrays
+
+if TYPE_CHECKING:
+    from diffqr.backends._backend import Backend
+
+Flat = Callable[..., tuple[Arrays, Arrays]]
+"""A function of floating arrays, giving its floating outputs and its auxiliary arrays."""
+
+Pullback = Callable[[Arrays], Arrays]
+"""From one cotangent per output, None for zero, to one per input, each dL/dRe + i dL/dIm."""
+
+
+class Engine(ABC):
+    """Derivatives of flat functions, for the library of `backend` with its namespace `xp`."""
+
+    def __init__(self, backend: Backend, xp: Any) -> None:
+        self.backend = backend
+        self.xp = xp
+
+    @abstractmethod
+    def private(self, x: Array) -> Array:
+        """`x` for the function being differentiated, which may write to it."""
+
+    @abstractmethod
+    def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
+        """The outputs, pullback and auxiliaries. If `once`, the pullback is called once, now."""
+
+    @abstractmethod
+    def jvp(self, f: Flat, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        """The outputs and their tangents."""
+
+    @abstractmethod
+    def stack_map(self, f: Callable[[Array], Arrays], x: Array) -> Arrays:
+        """The results of `f` for each entry along the first axis of `x`, stacked."""
+
+    def filled(self, cotangents: Arrays, outputs: Arrays) -> Arrays:
+        """`cotangents`, with zeros for None."""
+        pairs = zip(cotangents, outputs, strict=True)
+        return tuple([self.xp.zeros_like(y) if g is None else g for g, y in pairs])

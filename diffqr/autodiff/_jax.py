@@ -1,0 +1,34 @@
+"""The transforms on JAX, by its own."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from diffqr.autodiff._engine import Engine, Flat, Pullback
+from diffqr.autodiff._namespace import with_own_functions
+from diffqr.backends._jax import BACKEND
+from diffqr.ops import Array, Arrays
+
+
+def _conj(arrays: Arrays) -> Arrays:
+    return tuple(jnp.conj(x) for x in arrays)
+
+
+class JaxEngine(Engine):
+    def private(self, x: Array) -> Array:
+        return x
+
+    def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
+        outputs, pullback, aux = jax.vjp(f, *primals, has_aux=True)
+        # JAX's cotangents are the conjugates of ours.
+        return outputs, lambda g: _conj(pullback(_conj(self.filled(g, outputs)))), aux
+
+    def jvp(self, f: Flat, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        return jax.jvp(lambda *xs: f(*xs)[0], primals, tangents)
+
+    def stack_map(self, f: Callable[[Array], Arrays], x: Array) -> Arrays:
+        return jax.vmap(f)(x)
+
+
+ENGINE = JaxEngine(BACKEND, with_own_functions(jnp))

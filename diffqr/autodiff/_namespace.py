@@ -1,0 +1,17 @@
+"""A library's Array API namespace, with some functions replaced."""
+
+from typing import Any
+
+from diffqr.frontend import einsum, qr
+
+
+class Namespace:
+    """The members of `module`, if given, and then `replaced`."""
+
+    def __init__(self, module: Any = None, /, **replaced: Any) -> None:
+        vars(self).update({} if module is None else vars(module), **replaced)
+
+
+def with_own_functions(module: Any, /, **replaced: Any) -> Any:
+    """A framework's namespace, with diffqr's ``einsum`` and ``linalg.qr``."""
+    return Namespace(module, linalg=Namespace(module.linalg, qr=qr), einsum=einsum, **replaced)

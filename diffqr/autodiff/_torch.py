@@ -1,0 +1,72 @@
+"""The transforms on torch, by torch.func."""
+
+from collections.abc import Callable
+from typing import Any
+
+import array_api_compat.torch as compat
+import torch
+from torch import Tensor
+
+from diffqr.autodiff import _creation
+from diffqr.autodiff._engine import Engine, Flat, Pullback
+from diffqr.autodiff._namespace import with_own_functions
+from diffqr.backends._torch import BACKEND
+from diffqr.ops import Arrays
+
+
+def _holds_tensor(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return any(_holds_tensor(item) for item in x)
+    return isinstance(x, Tensor)
+
+
+def _asarray(obj: Any, /, *args: Any, **options: Any) -> Tensor:
+    if _holds_tensor(obj):
+        return _creation.asarray(_XP, obj, *args, **options)
+    return compat.asarray(obj, *args, **options)
+
+
+def _full(shape: Any, fill_value: Any, **options: Any) -> Tensor:
+    if _holds_tensor(fill_value):
+        return _creation.full(_XP, shape, fill_value, **options)
+    return compat.full(shape, fill_value, **options)
+
+
+def _full_like(x: Tensor, /, fill_value: Any, **options: Any) -> Tensor:
+    if _holds_tensor(fill_value):
+        return _creation.full_like(_XP, x, fill_value, **options)
+    return compat.full_like(x, fill_value, **options)
+
+
+def _linspace(start: Any, stop: Any, /, num: int, **options: Any) -> Tensor:
+    if _holds_tensor([start, stop]):
+        return _creation.linspace(_XP, start, stop, num, **options)
+    return compat.linspace(start, stop, num, **options)
+
+
+_XP = with_own_functions(
+    compat, asarray=_asarray, full=_full, full_like=_full_like, linspace=_linspace
+)
+
+
+def _dense(tensors: Arrays) -> Arrays:
+    return tuple([x.resolve_conj().contiguous() for x in tensors])
+
+
+class TorchEngine(Engine):
+    def private(self, x: Tensor) -> Tensor:
+        return x.clone()
+
+    def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
+        outputs, pullback, aux = torch.func.vjp(f, *primals, has_aux=True)  # type: ignore[misc]
+        return outputs, lambda g: _dense(pullback(self.filled(g, outputs))), aux
+
+    def jvp(self, f: Flat, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        # A tangent takes the strides of its primal, which must therefore not overlap.
+        return torch.func.jvp(lambda *xs: f(*xs)[0], _dense(primals), tangents)[:2]
+
+    def stack_map(self, f: Callable[[Tensor], Arrays], x: Tensor) -> Arrays:
+        return torch.func.vmap(f)(x)
+
+
+ENGINE = TorchEngine(BACKEND, _XP)

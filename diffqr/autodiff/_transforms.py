@@ -1,0 +1,285 @@
+"""The public transforms."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from diffqr.autodiff._arrays import find_engine
+from diffqr.autodiff._call import Call, describe
+from diffqr.autodiff._engine import Pullback
+from diffqr.autodiff._kinds import Kind, dtype_kind
+from diffqr.backends._masks import merge
+from diffqr.frontend._options import flag
+from diffqr.ops import Array, Arrays
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
+
+
+def _require_function(function: str, f: Any) -> None:
+    if not callable(f):
+        raise TypeError(f"{function}: f must be a function, got {describe(f)}.")
+
+
+def _positions(function: str, argnums: Argnums, count: int) -> list[int]:
+    numbers = list(argnums) if isinstance(argnums, tuple | list) else [argnums]
+    positions = [i % count for i in numbers if type(i) is int and -count <= i < count]
+    if not numbers or len(set(positions)) != len(numbers):
+        raise ValueError(
+            f"{function}: argnums must name positional arguments, each once, and the call has "
+            f"{count}; got {argnums!r}."
+        )
+    return positions
+
+
+def _per_argnum(argnums: Argnums, results: tuple[Any, ...]) -> Any:
+    return results[0] if isinstance(argnums, int) else results
+
+
+def _value_and_grad(
+    function: str, f: Function, argnums: Argnums, has_aux: bool, like: Any
+) -> Function:
+    _require_function(function, f)
+    has_aux = flag(function, "has_aux", has_aux)
+
+    def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
+        positions = _positions(function, argnums, len(args))
+        call = Call(function, f, args, kwargs, positions, like=like, has_aux=has_aux)
+        outputs, pullback, aux = call.engine.vjp(call.flat, call.primals, once=True)
+        loss = call.outputs.value(outputs)
+        if loss is not outputs[0] or loss.ndim or dtype_kind(loss.dtype) is not Kind.REAL:
+            raise TypeError(
+                f"{function}: f must return a real scalar, got {describe(loss)}. For "
+                "any other result use vjp, and to return more beside the loss, has_aux=True."
+            )
+        gradients = call.inputs.derivative(pullback((call.engine.xp.ones_like(loss),)))
+        return (loss, call.aux.value(aux)) if has_aux else loss, _per_argnum(argnums, gradients)
+
+    return value_and_gradient
+
+
+def value_and_grad(
+    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, like: Any = None
+) -> Function:
+    """As `grad`, for a function that gives ``(loss, gradient)`` or ``((loss, aux), gradient)``.
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> diffqr.value_and_grad(lambda x: x**2)(3.0)[1]
+    array(6.)
+    """
+    return _value_and_grad("value_and_grad", f, argnums, has_aux, like)
+
+
+def grad(f: Function, argnums: Argnums = 0, *, has_aux: bool = False, like: Any = None) -> Function:
+    """Make the function that gives the gradient of `f`, on any backend.
+
+    Parameters
+    ----------
+    f : function
+        Returns a real scalar. It gets copies of its arguments, which may be arrays, Python scalars,
+        or nests of tuples, lists, dicts, dataclasses and structured operands.
+    argnums : int or tuple of ints
+        The positional arguments to differentiate by. A tuple gives a tuple of gradients.
+    has_aux : bool
+        `f` returns ``(loss, aux)``, and the new function ``(gradient, aux)``.
+    like : array, optional
+        Python scalars take its library, device and precision. The default is the first array of
+        the arguments, those in `argnums` first, and else NumPy's float64.
+
+    Returns
+    -------
+    function
+        It takes the arguments of `f`. A gradient is nested like its argument, with None for each
+        leaf that is not floating. A complex one is ``dL/dRe + i dL/dIm``.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> def loss(x):
+    ...     xp = diffqr.array_namespace(x)
+    ...     return xp.sum(diffqr.qr(x).R ** 2)
+    >>> diffqr.grad(loss)(np.array([[1.0, 2.0], [2.0, 4.0]])).round(12)
+    array([[2., 4.],
+           [4., 8.]])
+    """
+    both = _value_and_grad("grad", f, argnums, has_aux, like)
+
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, result = both(*args, **kwargs)
+        return (result, value[1]) if has_aux else result
+
+    return gradient
+
+
+def vjp(f: Function, /, *primals: Any, has_aux: bool = False, like: Any = None) -> tuple[Any, ...]:
+    """Evaluate `f`, and make the map from a cotangent of its result to those of its arguments.
+
+    Parameters
+    ----------
+    f : function
+        Returns an array or a nest of them.
+    *primals
+        Its arguments, as for `grad`.
+    has_aux, like
+        As for `grad`.
+
+    Returns
+    -------
+    output
+    pullback : function
+        ``pullback(cotangent, *, into=None)`` gives a tuple with one entry per primal, and may be
+        called many times. The cotangent is nested like the output, with None for any part that is
+        zero. `into` is such a tuple too: the results are added to its arrays, which are returned.
+        JAX's arrays cannot change, so there the sums are new.
+    aux
+        Only if `has_aux`.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> xp = diffqr.array_namespace(np.ones(1))
+    >>> _, pullback = diffqr.vjp(lambda a: xp.full((10, 10), a), 2.1)
+    >>> pullback(np.ones((10, 10)))
+    (array(100.),)
+    """
+    _require_function("vjp", f)
+    has_aux = flag("vjp", "has_aux", has_aux)
+    call = Call("vjp", f, primals, {}, range(len(primals)), like=like, has_aux=has_aux)
+    outputs, pull, aux = call.engine.vjp(call.flat, call.primals, once=False)
+
+    def pullback(cotangent: Any, *, into: Any = None) -> tuple[Any, ...]:
+        gradients = pull(call.vectors("the cotangent", call.outputs, cotangent, outputs))
+        return call.inputs.derivative(gradients) if into is None else _add(call, into, gradients)
+
+    results = call.outputs.value(outputs), pullback
+    return (*results, call.aux.value(aux)) if has_aux else results
+
+
+def _add(call: Call, into: Any, gradients: Arrays) -> tuple[Any, ...]:
+    """Add to every buffer, or raise before changing any."""
+    inputs = call.inputs
+    buffers = inputs.layout.match("vjp: into", into, in_place=True)
+    pairs = list(zip(buffers, merge(inputs.mask, gradients), strict=True))
+    for buffer, g in pairs:
+        if buffer is None or g is None:
+            continue
+        if find_engine(buffer) is not call.engine or dtype_kind(buffer.dtype) < dtype_kind(g.dtype):
+            raise TypeError(
+                f"vjp: into must hold arrays of {call.engine.backend.name} that can take "
+                f"{describe(g)}, got {describe(buffer)}."
+            )
+        if tuple(buffer.shape) != tuple(g.shape):
+            raise ValueError(f"vjp: into must have shape {tuple(g.shape)}, got {describe(buffer)}.")
+    sums = []
+    for buffer, g in pairs:
+        if buffer is not None and g is not None:
+            buffer += g
+        sums.append(g if buffer is None else buffer)
+    results, end = [], 0
+    for given, layout in zip(into, call.arguments, strict=True):
+        start, end = end, end + layout.count
+        same = all(sums[i] is buffers[i] for i in range(start, end))
+        results.append(given if same else layout.rebuild(sums[start:end], derivative=True))
+    return tuple(results)
+
+
+def jvp(
+    f: Function, primals: Sequence[Any], tangents: Sequence[Any], *, like: Any = None
+) -> tuple[Any, Any]:
+    """Evaluate `f`, and its derivative in one direction.
+
+    Parameters
+    ----------
+    f : function
+        Returns an array or a nest of them.
+    primals : tuple
+        Its arguments, as for `grad`.
+    tangents : tuple
+        Nested like `primals`, with None for any part that is zero.
+    like : array, optional
+        As for `grad`.
+
+    Returns
+    -------
+    output, tangent
+        Nested alike.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> diffqr.jvp(lambda x: x**2, (np.array([1.0, 2.0]),), (np.ones(2),))
+    (array([1., 4.]), array([2., 4.]))
+    """
+    _require_function("jvp", f)
+    if not isinstance(primals, tuple | list):
+        raise TypeError(f"jvp: primals must be a tuple of arguments, got {describe(primals)}.")
+    call = Call("jvp", f, primals, {}, range(len(primals)), like=like)
+    directions = call.vectors("tangents", call.inputs, tangents, call.primals)
+    engine = call.engine
+    outputs, moved = engine.jvp(call.flat, call.primals, engine.filled(directions, call.primals))
+    return call.outputs.value(outputs), call.outputs.derivative(moved)
+
+
+def jacobian(f: Function, argnums: Argnums = 0, *, like: Any = None) -> Function:
+    """Make the function that gives all first derivatives of `f`, by one pullback per entry.
+
+    Parameters
+    ----------
+    f : function
+        Returns an array or a nest of them. A structured result counts as dense.
+    argnums, like
+        As for `grad`.
+
+    Returns
+    -------
+    function
+        Its result is nested like that of `f`, and then like the argument. Each block has the axes
+        of the output and then those of the input. For a complex input, each row is a gradient as
+        from `grad`, so the output must be real.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> diffqr.jacobian(lambda x: x * x[0])(np.array([1.0, 3.0]))
+    array([[2., 0.],
+           [3., 1.]])
+    """
+    _require_function("jacobian", f)
+
+    def derivatives(*args: Any, **kwargs: Any) -> Any:
+        positions = _positions("jacobian", argnums, len(args))
+        call = Call("jacobian", f, args, kwargs, positions, like=like, densify=True)
+        outputs, pullback, _ = call.engine.vjp(call.flat, call.primals, once=False)
+        blocks = [_blocks(call, pullback, outputs, i) for i in range(len(outputs))]
+        return call.outputs.derivative(
+            [_per_argnum(argnums, call.inputs.derivative(row)) for row in blocks]
+        )
+
+    return derivatives
+
+
+def _blocks(call: Call, pullback: Pullback, outputs: Arrays, index: int) -> list[Array]:
+    """The derivatives of one output by each input."""
+    engine, y = call.engine, outputs[index]
+    xp, size, device = engine.xp, math.prod(y.shape), engine.backend.device(y)
+    shapes = [(*y.shape, *x.shape) for x in call.primals]
+    if size == 0:
+        pairs = zip(shapes, call.primals, strict=True)
+        return [xp.zeros(shape, dtype=x.dtype, device=device) for shape, x in pairs]
+
+    def pull(cotangent: Array) -> Arrays:
+        return pullback(tuple([cotangent if i == index else None for i in range(len(outputs))]))
+
+    basis = xp.reshape(xp.eye(size, dtype=y.dtype, device=device), (size, *y.shape))
+    rows: Sequence[Array] = engine.stack_map(pull, basis)
+    if dtype_kind(y.dtype) is Kind.COMPLEX:
+        if any(dtype_kind(x.dtype) is Kind.COMPLEX for x in call.primals):
+            raise TypeError(
+                "jacobian: one matrix cannot hold the derivative of a complex result by a complex "
+                "argument. Return its real and imaginary parts, or use jvp or vjp."
+            )
+        parts = zip(rows, engine.stack_map(pull, 1j * basis), strict=True)
+        rows = [real + 1j * imag for real, imag in parts]
+    return [xp.reshape(block, shape) for block, shape in zip(rows, shapes, strict=True)]

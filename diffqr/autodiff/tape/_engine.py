@@ -1,0 +1,129 @@
+"""The transforms, by way of the tape."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from diffqr.autodiff._engine import Engine, Flat, Pullback
+from diffqr.autodiff.tape._adapter import TapeBackend
+from diffqr.autodiff.tape._array import TapeArray
+from diffqr.autodiff.tape._graph import Node, Slot, Tape, Tracer, accumulate, bare, live, sweep
+from diffqr.autodiff.tape._recorder import Recorder
+from diffqr.backends import register_backend
+from diffqr.backends._backend import Backend
+from diffqr.ops import Array, Arrays
+
+
+class TapeEngine(Engine):
+    def __init__(self, base: Backend) -> None:
+        self.recorder = Recorder(base)
+        super().__init__(base, self.recorder.xp)
+        self.adapter = TapeBackend(self.recorder, self.vjp)
+        register_backend(self.recorder.array_type, self.adapter)
+
+    def private(self, x: Array) -> Array:
+        if isinstance(x, TapeArray):
+            return x.copy()
+        return self.recorder.array_type(x) if self.backend.storage(x) == "dense" else x
+
+    def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
+        recorder, tape = self.recorder, Tape()
+
+        def detached(state: Any) -> Any:
+            # The caller may overwrite inputs and results before calling the pullback.
+            return state if once or type(state) is Tracer else self._copy(state)
+
+        inputs = [Tracer(tape, detached(_state(x))) for x in primals]
+        try:
+            with recorder.recording():
+                outputs, aux = f(*recorder.lift(inputs))
+            states = [_state(y) for y in outputs]
+            aux_states = [_state(y) for y in aux]
+        finally:
+            # An array that outlives the call must not keep the graph alive.
+            nodes, tape.nodes, tape.open = tape.nodes, [], False
+        sources = [x.slot for x in inputs]
+        sinks = [y.slot if type(y) is Tracer and y.slot.tape is tape else None for y in states]
+        devices = [self.backend.device(x.array) for x in inputs]
+
+        def pullback(cotangents: Arrays) -> Arrays:
+            order = _drain(nodes) if once else reversed(nodes)
+            found = self._pull(tape, order, sinks, cotangents)
+            given = {id(bare(_state(g))) for g in cotangents}
+            return tuple(
+                recorder.release(self._gradient(found.get(slot), slot, device, given))
+                for slot, device in zip(sources, devices, strict=True)
+            )
+
+        results, extras = (
+            tuple(recorder.release(detached(live(y))) for y in ys) for ys in (states, aux_states)
+        )
+        return results, pullback, extras
+
+    def _pull(
+        self, tape: Tape, order: Iterator[Node], sinks: Sequence[Slot | None], cotangents: Arrays
+    ) -> dict[Slot, Array]:
+        recorder, seeds = self.recorder, [_state(g) for g in cotangents]
+        nested = tape.nested or recorder.depth.count or any(type(g) is Tracer for g in seeds)
+        found: dict[Slot, Array] = {}
+        # Rules may compute an inf or a NaN in a place that they then mask.
+        with (
+            np.errstate(all="ignore"),
+            recorder.recording() if nested else contextlib.nullcontext(),
+        ):
+            for slot, g in zip(sinks, recorder.lift(seeds) if nested else seeds, strict=True):
+                accumulate(self.xp, found, slot, g)
+            sweep(self.xp, order, found, recorder.lift if nested else None)
+        return found
+
+    def _gradient(self, g: Array, slot: Slot, device: Any, given: set[int]) -> Any:
+        """The state of a gradient, in memory that no other array in `given` has."""
+        if g is None:
+            return self.backend.xp.zeros(slot.shape, dtype=slot.dtype, device=device)
+        g = _state(g)
+        if type(g) is Tracer:
+            return g
+        if id(g) in given or getattr(g, "base", g) is not None or isinstance(g, np.generic):
+            return self._copy(g)
+        given.add(id(g))
+        return g
+
+    def _copy(self, x: Array) -> Array:
+        return self.backend.xp.asarray(x, copy=True, device=self.backend.device(x))
+
+    def jvp(self, f: Flat, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        # The pullback is linear, and its own pullback is the pushforward.
+        outputs, pullback, _ = self.vjp(f, primals, once=True)
+        origin = tuple(self.xp.zeros_like(y) for y in outputs)
+        pushforward = self.vjp(lambda *g: (pullback(g), ()), origin, once=True)[1]
+        return outputs, pushforward(tangents)
+
+    def stack_map(self, f: Any, x: Array) -> Arrays:
+        results = [f(x[i, ...]) for i in range(x.shape[0])]
+        return tuple(self.xp.stack(column) for column in zip(*results, strict=True))
+
+
+def _state(x: Array) -> Any:
+    return live(x.state) if isinstance(x, TapeArray) else x
+
+
+def _drain(nodes: list[Node]) -> Iterator[Node]:
+    while nodes:
+        yield nodes.pop()
+
+
+_engines: dict[Backend, TapeEngine] = {}
+_lock = threading.Lock()
+
+
+def find_tape(backend: Backend) -> TapeEngine:
+    """The one engine of a library, from the adapter of its plain arrays or of its tape arrays."""
+    if backend not in _engines:
+        with _lock:
+            if backend not in _engines:
+                engine = TapeEngine(backend)
+                _engines[engine.adapter] = _engines[backend] = engine
+    return _engines[backend]

@@ -1,0 +1,72 @@
+"""The functions that the tape records: rows of the tables, and the two that join arrays."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from diffqr.autodiff.tape._graph import Edge, bare
+from diffqr.autodiff.tape.rules import Rule, along
+
+# Where a rule's reads lie in (*operands, slot, out).
+_READS = {"x": 0, "y": 1, "like": -2, "out": -1}
+
+
+class Tabled:
+    """A function with one rule for each operand."""
+
+    def __init__(
+        self, name: str, evaluate: Callable[..., Any], rules: Sequence[Rule | None]
+    ) -> None:
+        self.name = name
+        self.evaluate = evaluate
+        self.rules = []
+        for index, rule in enumerate(rules):
+            if rule is None:
+                continue
+            parameters = list(inspect.signature(rule).parameters.values())[2:]
+            reads = [_READS[p.name] for p in parameters if p.kind is p.POSITIONAL_ONLY]
+            self.rules.append((index, rule, reads))
+        options = parameters[len(reads) :]
+        self.positions = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in options)
+        self.keywords = frozenset(p.name for p in options)
+
+    def edges(
+        self, slots: list[Any], values: list[Any], out: Any, args: Any, kwargs: Any
+    ) -> list[Edge]:
+        if len(args) > self.positions or (kwargs and not self.keywords.issuperset(kwargs)):
+            extra = ", ".join(sorted(kwargs.keys() - self.keywords)) or "so many positional options"
+            raise TypeError(
+                f"{self.name}: its derivative rule does not take {extra}. "
+                "Call it as the Array API standard has it."
+            )
+        edges: list[Edge] = []
+        for index, rule, reads in self.rules:
+            if (slot := slots[index]) is not None:
+                known = (*values, slot, out)
+                edges.append((slot, rule, tuple(map(known.__getitem__, reads)), args, kwargs))
+        return edges
+
+
+class Join:
+    """``concat`` or ``stack``, whose operands each get their part of the cotangent."""
+
+    def __init__(self, function: Callable[..., Any], *, stacks: bool) -> None:
+        self.evaluate: Callable[..., Any] = lambda *arrays, axis: function(arrays, axis=axis)
+        self.stacks = stacks
+
+    def edges(
+        self, slots: list[Any], values: list[Any], out: Any, args: Any, kwargs: Any
+    ) -> list[Edge]:
+        axis, end = kwargs["axis"], 0
+        edges: list[Edge] = []
+        for slot, value in zip(slots, values, strict=True):
+            start, end = end, end + (1 if self.stacks else bare(value).shape[axis])
+            if slot is not None:
+                edges.append(
+                    (slot, _part, (), (axis, start if self.stacks else slice(start, end)), {})
+                )
+        return edges
+
+
+def _part(xp: Any, g: Any, axis: int, index: int | slice) -> Any:
+    return along(g, axis, index)

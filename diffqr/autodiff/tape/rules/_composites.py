@@ -1,0 +1,114 @@
+"""Functions of the main namespace that are written with others, and so need no rule."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from diffqr.autodiff import _creation
+from diffqr.autodiff._kinds import Kind
+from diffqr.autodiff.tape.rules._terms import along, conj, kind
+from diffqr.ops import Array, Arrays
+
+
+def _astype(xp: Any, x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
+    if device is not None:
+        x = x.to_device(device)
+    if dtype == x.dtype and not copy:
+        return x
+    if kind(xp.result_type(dtype)) is Kind.EXACT:
+        return xp.astype(x.array, dtype)
+    return xp.memory.cast(x, dtype)
+
+
+def _clip(xp: Any, x: Array, /, min: Array = None, max: Array = None) -> Array:
+    y = x if min is None else xp.maximum(x, min)
+    return xp.astype(y if max is None else xp.minimum(y, max), x.dtype)
+
+
+def _broadcast_arrays(xp: Any, *arrays: Array) -> Arrays:
+    shape = xp.broadcast_arrays(*(xp.zeros_like(x) for x in arrays))[0].shape
+    return tuple(xp.broadcast_to(x, shape) for x in arrays)
+
+
+def _meshgrid(xp: Any, *arrays: Array, indexing: str = "xy") -> Arrays:
+    grids = xp.meshgrid(*(xp.arange(x.size, device=x.device) for x in arrays), indexing=indexing)
+    return tuple(
+        xp.reshape(xp.take(xp.reshape(x, (-1,)), xp.reshape(grid, (-1,))), grid.shape)
+        for x, grid in zip(arrays, grids, strict=True)
+    )
+
+
+def _diff(
+    xp: Any, x: Array, /, *, axis: int = -1, n: int = 1, prepend: Array = None, append: Array = None
+) -> Array:
+    if n < 0:
+        raise ValueError(f"diff: n must not be negative, got {n}.")
+    edge = tuple(1 if a == axis % x.ndim else size for a, size in enumerate(x.shape))
+    parts = [
+        part if getattr(part, "ndim", 0) else xp.full(edge, part, dtype=x.dtype, device=x.device)
+        for part in (prepend, x, append)
+        if part is not None
+    ]
+    x = xp.concat(parts, axis=axis) if len(parts) > 1 else x
+    for _ in range(min(n, x.shape[axis])):
+        x = along(x, axis, slice(1, None)) - along(x, axis, slice(None, -1))
+    return x
+
+
+def _sort(xp: Any, x: Array, /, axis: int = -1, **options: Any) -> Array:
+    return xp.take_along_axis(x, xp.argsort(x, axis=axis, **options), axis=axis)
+
+
+def _unique_values(xp: Any, x: Array, /) -> Array:
+    return xp.take(xp.reshape(x, (-1,)), xp.unique_all(x.array).indices)
+
+
+def _unique(name: str) -> Callable[..., Any]:
+    return lambda xp, x, /: getattr(xp, name)(x.array)._replace(values=_unique_values(xp, x))
+
+
+def _tensordot(xp: Any, x: Array, y: Array, /, axes: Any = 2) -> Array:
+    if isinstance(axes, int):
+        axes = range(x.ndim - axes, x.ndim), range(axes)
+
+    def as_matrix(a: Array, summed: Any) -> tuple[Array, list[int], list[int]]:
+        summed = [range(a.ndim)[i] for i in ([summed] if isinstance(summed, int) else summed)]
+        kept = [i for i in range(a.ndim) if i not in summed]
+        rows, columns = [a.shape[i] for i in kept], [a.shape[i] for i in summed]
+        a = xp.permute_dims(a, (*kept, *summed))
+        return xp.reshape(a, (math.prod(rows), math.prod(columns))), rows, columns
+
+    (a, rows, inner), (b, columns, other) = as_matrix(x, axes[0]), as_matrix(y, axes[1])
+    if inner != other:
+        raise ValueError(f"tensordot: the summed axes must be equal in size, got {inner}, {other}.")
+    return xp.reshape(a @ b.mT, (*rows, *columns))
+
+
+def _vecdot(xp: Any, x: Array, y: Array, /, *, axis: int = -1) -> Array:
+    if x.shape[axis] != y.shape[axis]:
+        raise ValueError(f"vecdot: axis {axis} must be equal in size, got {x.shape}, {y.shape}.")
+    return xp.sum(conj(xp, xp.moveaxis(x, axis, -1)) * xp.moveaxis(y, axis, -1), axis=-1)
+
+
+COMPOSITES: dict[str, Callable[..., Any]] = {
+    "asarray": _creation.asarray,
+    "astype": _astype,
+    "broadcast_arrays": _broadcast_arrays,
+    "clip": _clip,
+    "diff": _diff,
+    "full": _creation.full,
+    "full_like": _creation.full_like,
+    "linspace": _creation.linspace,
+    "meshgrid": _meshgrid,
+    "sort": _sort,
+    "tensordot": _tensordot,
+    "unique_all": _unique("unique_all"),
+    "unique_counts": _unique("unique_counts"),
+    "unique_inverse": _unique("unique_inverse"),
+    "unique_values": _unique_values,
+    "unstack": lambda xp, x, /, *, axis=0: tuple(along(x, axis, i) for i in range(x.shape[axis])),
+    "vecdot": _vecdot,
+}
+
+# These can return their argument or views of it, so constants take the formula too.
+ALIASING = ("asarray", "astype", "unstack")

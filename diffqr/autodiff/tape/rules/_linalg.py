@@ -1,0 +1,197 @@
+"""The rules of products and of the linear algebra extension.
+
+The functions of a Hermitian matrix get Hermitian gradients, as in torch and JAX.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from array_api_compat import device
+
+from diffqr.autodiff.tape.rules._reductions import product_of_others
+from diffqr.autodiff.tape.rules._terms import Table, adjoint, conj, is_complex, promote, quotient
+from diffqr.ops import Array, Arrays
+
+
+def _matmul_left(xp: Any, g: Array, like: Any, y: Array, /) -> Array:
+    if y.ndim == 1:
+        return g[..., None] * conj(xp, y)
+    return (g[..., None, :] if len(like.shape) == 1 else g) @ adjoint(xp, y)
+
+
+def _matmul_right(xp: Any, g: Array, like: Any, x: Array, /) -> Array:
+    if len(like.shape) == 1:
+        return g * conj(xp, x) if x.ndim == 1 else g[..., None, :] @ conj(xp, x)
+    return conj(xp, x)[:, None] * g[..., None, :] if x.ndim == 1 else adjoint(xp, x) @ g
+
+
+def _eye(xp: Any, x: Array) -> Array:
+    return xp.eye(x.shape[-1], dtype=x.dtype, device=device(x))
+
+
+def _hermitian(xp: Any, x: Array) -> Array:
+    return (x + adjoint(xp, x)) / 2
+
+
+def _skew(xp: Any, x: Array) -> Array:
+    return (x - adjoint(xp, x)) / 2
+
+
+def _solve_right(xp: Any, g: Array, like: Any, x: Array, /) -> Array:
+    if len(like.shape) == 1:
+        return xp.linalg.solve(adjoint(xp, x), g[..., None])[..., 0]
+    return xp.linalg.solve(adjoint(xp, x), g)
+
+
+def _solve_left(xp: Any, g: Array, x: Array, y: Array, out: Array, /) -> Array:
+    if y.ndim == 1:
+        g, out = g[..., None], out[..., None]
+    return -xp.linalg.solve(adjoint(xp, x), g) @ adjoint(xp, out)
+
+
+def _det(xp: Any, g: Array, x: Array, out: Array, /) -> Array:
+    # The cofactors are det(X) X^-T. From the SVD they exist at any rank, but the SVD has no
+    # derivative at equal singular values, so higher derivatives take the inverse.
+    if getattr(x, "traced", False):
+        return (g * conj(xp, out))[..., None, None] * adjoint(xp, xp.linalg.inv(x))
+    u, s, vh = xp.linalg.svd(x, full_matrices=False)
+    phase = conj(xp, xp.linalg.det(u @ vh))
+    return (g * phase)[..., None, None] * ((u * product_of_others(xp, s)[..., None, :]) @ vh)
+
+
+def _slogdet(xp: Any, g: Arrays, x: Array, out: Arrays, /) -> Array:
+    # log det X has the real part logabsdet, and its imaginary part turns the sign.
+    sign_bar, log_bar = g
+    weight = xp.zeros_like(out[0]) if log_bar is None else promote(xp, log_bar, x)
+    if sign_bar is not None and is_complex(x):
+        weight = weight + 1j * xp.imag(sign_bar * xp.conj(out[0]))
+    return weight[..., None, None] * adjoint(xp, xp.linalg.inv(x))
+
+
+def _cholesky(xp: Any, g: Array, out: Array, /, *, upper: bool = False) -> Array:
+    # Xbar is the Hermitian part of L^-H low(L^H Lbar) L^-1, where low halves the diagonal.
+    lh, g = (out, adjoint(xp, g)) if upper else (adjoint(xp, out), g)
+    m = lh @ g
+    half = xp.linalg.solve(lh, (xp.tril(m) + xp.tril(m, k=-1)) / 2)
+    return _hermitian(xp, xp.linalg.solve(lh, adjoint(xp, half)))
+
+
+def _gaps(w: Array) -> Array:
+    return w[..., None, :] - w[..., None]
+
+
+def _off_diagonal_quotient(xp: Any, x: Array, y: Array) -> Array:
+    """``x / y`` with a zero diagonal. Equal eigenvalues give inf or NaN: no derivative exists."""
+    eye = _eye(xp, y)
+    return x * (1 - eye) / (y + eye)
+
+
+def _eigh(xp: Any, g: Arrays, out: Arrays, /) -> Array:
+    # Xbar = V (diag(wbar) + skew(V^H Vbar) / (w_j - w_i)) V^H
+    (w_bar, v_bar), (w, v) = g, out
+    inner = 0 if w_bar is None else _eye(xp, v) * w_bar[..., None, :]
+    if v_bar is not None:
+        inner = inner + _off_diagonal_quotient(xp, _skew(xp, adjoint(xp, v) @ v_bar), _gaps(w))
+    return v @ inner @ adjoint(xp, v)
+
+
+def _svdvals(xp: Any, g: Array, x: Array, /) -> Array:
+    u, _, vh = xp.linalg.svd(x, full_matrices=False)
+    return (u * g[..., None, :]) @ vh
+
+
+def _svd(xp: Any, g: Arrays, x: Array, out: Arrays, /, *, full_matrices: bool = True) -> Array:
+    # With A = skew(U^H Ubar) and B = skew(V^H Vbar),
+    #     Xbar = U (diag(sbar) + (A + B) / (s_j - s_i) + (A - B) / (s_j + s_i)) V^H
+    #            + (I - U U^H) Ubar S^-1 V^H + U S^-1 Vbar^H (I - V V^H),
+    # where the first quotient has a zero diagonal.
+    (u_bar, s_bar, vh_bar), (u, s, vh) = g, out
+    if u_bar is None and vh_bar is None:
+        return _svdvals(xp, s_bar, x)
+    k = s.shape[-1]
+    if (u_bar is not None and u.shape[-1] > k) or (vh_bar is not None and vh.shape[-2] > k):
+        raise NotImplementedError(
+            "linalg.svd: the extra singular vectors have no derivative. Pass full_matrices=False."
+        )
+    u, vh, row = u[..., :k], vh[..., :k, :], s[..., None, :]
+    u_bar = xp.zeros_like(u) if u_bar is None else u_bar
+    vh_bar = xp.zeros_like(vh) if vh_bar is None else vh_bar
+    left, right = adjoint(xp, u) @ u_bar, vh_bar @ adjoint(xp, vh)
+    a, b = _skew(xp, left), -_skew(xp, right)
+    inner = _off_diagonal_quotient(xp, a + b, _gaps(s)) + quotient(xp, a - b, row + s[..., None])
+    if s_bar is not None:
+        inner = inner + _eye(xp, inner) * s_bar[..., None, :]
+    x_bar = u @ inner @ vh
+    if u.shape[-2] > k:
+        x_bar = x_bar + ((u_bar - u @ left) / row) @ vh
+    if vh.shape[-1] > k:
+        x_bar = x_bar + (u / row) @ (vh_bar - right @ vh)
+    return x_bar
+
+
+def _pinv(xp: Any, g: Array, x: Array, out: Array, /, *, rtol: Any = None) -> Array:
+    # At constant rank, with P = X^+,
+    #     Xbar = -P^H G P^H + (I - X P) G^H P P^H + P^H P G^H (I - P X).
+    ph, gh = adjoint(xp, out), adjoint(xp, g)
+    left, right = gh @ out @ ph, ph @ (out @ gh)
+    return left - x @ (out @ left) + right - (right @ out) @ x - ph @ g @ ph
+
+
+RULES: Table = {
+    "matmul": (_matmul_left, _matmul_right),
+    "linalg.cholesky": _cholesky,
+    "linalg.cross": (
+        lambda xp, g, y, /, *, axis=-1: xp.linalg.cross(conj(xp, y), g, axis=axis),
+        lambda xp, g, x, /, *, axis=-1: xp.linalg.cross(g, conj(xp, x), axis=axis),
+    ),
+    "linalg.det": _det,
+    "linalg.eigh": _eigh,
+    "linalg.eigvalsh": lambda xp, g, x, /: _eigh(xp, (g, None), xp.linalg.eigh(x)),
+    "linalg.inv": lambda xp, g, out, /: -adjoint(xp, out) @ g @ adjoint(xp, out),
+    "linalg.pinv": _pinv,
+    "linalg.slogdet": _slogdet,
+    "linalg.solve": (_solve_left, _solve_right),
+    "linalg.svd": _svd,
+    "linalg.svdvals": _svdvals,
+}
+
+
+def _matrix_norm(xp: Any, x: Array, /, *, keepdims: bool = False, ord: Any = "fro") -> Array:
+    if ord == "fro":
+        norm = xp.linalg.vector_norm(x, axis=(-2, -1))
+    elif ord == "nuc":
+        norm = xp.sum(xp.linalg.svdvals(x), axis=-1)
+    elif ord in (2, -2):
+        norm = (xp.max if ord > 0 else xp.min)(xp.linalg.svdvals(x), axis=-1)
+    elif ord in (1, -1, math.inf, -math.inf):
+        sums = xp.sum(xp.abs(x), axis=-2 if abs(ord) == 1 else -1)
+        norm = (xp.max if ord > 0 else xp.min)(sums, axis=-1)
+    else:
+        raise ValueError(f"matrix_norm: ord must be 'fro', 'nuc', or +-1, 2 or inf, got {ord!r}.")
+    return norm[..., None, None] if keepdims else norm
+
+
+def _matrix_power(xp: Any, x: Array, n: int, /) -> Array:
+    if n < 0:
+        return _matrix_power(xp, xp.linalg.inv(x), -n)
+    if n < 2:
+        return xp.linalg.matrix_power(x.array, n) if n == 0 else x.copy()
+    half = _matrix_power(xp, x, n // 2)
+    return half @ half @ x if n % 2 else half @ half
+
+
+def _outer(xp: Any, x: Array, y: Array, /) -> Array:
+    if x.ndim != 1 or y.ndim != 1:
+        raise ValueError(f"outer: the operands must be vectors, got {x.shape} and {y.shape}.")
+    return xp.multiply(x[:, None], y)
+
+
+COMPOSITES: dict[str, Callable[..., Any]] = {
+    "linalg.matrix_norm": _matrix_norm,
+    "linalg.matrix_power": _matrix_power,
+    "linalg.outer": _outer,
+    "linalg.trace": lambda xp, x, /, *, offset=0, dtype=None: xp.sum(
+        xp.linalg.diagonal(x, offset=offset), axis=-1, dtype=dtype
+    ),
+}
