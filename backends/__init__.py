@@ -53,7 +53,7 @@ def register_backend(kind: type, backend: Backend) -> None:
 def _load_backend(x: object) -> Backend | None:
     import array_api_compat as compat
 
-    if not compat.is_array_api_obj(x):
+    if not hasattr(x, "dtype") or not compat.is_array_api_obj(x):
         return None
     xp = compat.array_namespace(x)
     if compat.is_numpy_namespace(xp):

@@ -13,7 +13,7 @@ from diffqr.ops import Array
 
 def find_engine(x: Any) -> Engine | None:
     """The engine of the library that `x` belongs to, or None if `x` is no array."""
-    backend = find_backend(x)
+    backend = None if x is None else find_backend(x)
     if backend is None:
         return None
     if backend.name == "torch":
@@ -31,9 +31,13 @@ def find_engine(x: Any) -> Engine | None:
 
 def first_array(leaves: Sequence[Any]) -> Array | None:
     """The first array of `leaves`. NumPy's scalars go with any library, so they come last."""
-    arrays = [x for x in leaves if find_backend(x) is not None]
-    arrays = [x for x in arrays if not isinstance(x, np.generic)] or arrays
-    return arrays[0] if arrays else None
+    scalar = None
+    for x in leaves:
+        if isinstance(x, np.generic):
+            scalar = x if scalar is None else scalar
+        elif find_backend(x) is not None:
+            return x
+    return scalar
 
 
 def array_namespace(*xs: Any) -> Any:

@@ -10,6 +10,7 @@ from diffqr.autodiff._kinds import Kind, dtype_kind
 from diffqr.autodiff._nests import Layout, flatten
 from diffqr.backends import find_backend
 from diffqr.backends._masks import merge, pick
+from diffqr.frontend._form import backend_of
 from diffqr.frontend._operands import Operands
 from diffqr.ops import Array, Arrays
 
@@ -63,10 +64,13 @@ class Call:
         # An integer that is itself an argument is meant as a number; in a nest, as a setting.
         chosen = [float(args[i]) if type(args[i]) is int else args[i] for i in positions]
         leaves, layout = flatten(tuple(chosen))
-        fixed = [None if i in positions else x for i, x in enumerate(args)]
-        self.fixed_leaves, self.fixed = flatten((fixed, kwargs))
+        self.count = len(args)
+        fixed: dict[int | str, Any] = {i: x for i, x in enumerate(args) if i not in positions}
+        self.fixed_leaves, self.fixed = flatten({**fixed, **kwargs})
 
-        self.like = first_array([*leaves, *self.fixed_leaves] if like is None else flatten(like)[0])
+        self.like: Array = first_array(
+            [*leaves, *self.fixed_leaves] if like is None else flatten(like)[0]
+        )
         if self.like is None and like is not None:
             raise TypeError(f"{function}: like must be an array, got {type(like).__name__}.")
         if self.like is None:
@@ -94,7 +98,7 @@ class Call:
         backend, like = self.engine.backend, self.like
         dtype = like.dtype
         if dtype_kind(dtype) is Kind.EXACT:
-            dtype = find_backend(like).default_float(like)  # type: ignore[union-attr]
+            dtype = backend_of(like).default_float(like)
         name = backend.dtype_name(dtype)
         if isinstance(x, complex) and dtype_kind(dtype) is Kind.REAL:
             dtype = backend.dtype("complex128" if name == "float64" else "complex64")
@@ -112,10 +116,13 @@ class Call:
         if engine is not self.engine and isinstance(x, np.generic):
             x, engine = x.item(), None
         if engine is None:
-            return self._scalar(x) if isinstance(x, float | complex) else None
+            return self._scalar(x) if isinstance(x, (float, complex)) else None
         if dtype_kind(x.dtype) is Kind.EXACT:
             return None
-        self._require_library(what, x)
+        if engine is not self.engine:
+            self._require_library(what, x)
+        elif backend_of(x).storage(x) == "dense":
+            return x
         return Operands(self.function, (what,), (x,), promote=False).arrays[0]
 
     def _require_library(self, what: str, x: Array) -> None:
@@ -140,12 +147,12 @@ class Call:
         """Call the function on new containers and arrays, so that it cannot change the caller's."""
         inputs = self.inputs
         chosen = inputs.layout.rebuild(self._private(merge(inputs.mask, primals, inputs.others)))
-        args, kwargs = self.fixed.rebuild(self._private(self.fixed_leaves))
-        for position, x in zip(self.positions, chosen, strict=True):
-            args[position] = x
+        kwargs = self.fixed.rebuild(self._private(self.fixed_leaves))
+        kwargs.update(dict(zip(self.positions, chosen, strict=True)))
+        args = [kwargs.pop(i) for i in range(self.count)]
         result, aux = self.f(*args, **kwargs), None
         if self.has_aux:
-            if not isinstance(result, tuple | list) or len(result) != 2:
+            if not isinstance(result, (tuple, list)) or len(result) != 2:
                 raise TypeError(
                     f"{self.function}: with has_aux=True, f must return a pair "
                     f"(output, aux), got {describe(result)}."
@@ -156,6 +163,8 @@ class Call:
             raise TypeError(
                 f"{self.function}: f must return floating arrays, got {describe(result)}."
             )
+        if not self.has_aux:
+            return outputs, ()
         leaves, layout = flatten(aux)
         self.aux = Part(leaves, layout, [find_engine(x) is self.engine for x in leaves])
         return outputs, pick(self.aux.mask, leaves)
@@ -170,7 +179,7 @@ class Call:
         if v is None:
             return None
         v = v.item() if isinstance(v, np.generic) else v
-        is_number = isinstance(v, int | float | complex)
+        is_number = isinstance(v, (int, float, complex))
         if not is_number:
             self._require_library(what.partition(": ")[2], v)
         if (() if is_number else tuple(v.shape)) != tuple(x.shape):

@@ -13,13 +13,13 @@ from diffqr.ops import Array
 
 def arrays_in(x: Any) -> list[Array]:
     """The arrays in nested lists and tuples, apart from NumPy's scalars."""
-    if isinstance(x, list | tuple):
+    if isinstance(x, (list, tuple)):
         return [array for item in x for array in arrays_in(item)]
     return [x] if hasattr(x, "shape") and not isinstance(x, np.generic) else []
 
 
 def _has_kind(x: Any, kind: type) -> bool:
-    if isinstance(x, list | tuple):
+    if isinstance(x, (list, tuple)):
         return any(_has_kind(item, kind) for item in x)
     return isinstance(x, kind)
 
@@ -38,7 +38,7 @@ def asarray(
     xp: Any, obj: Any, /, dtype: Any = None, *, device: Any = None, copy: bool | None = None
 ) -> Array:
     """``asarray`` of an array, or of nested lists that hold some."""
-    if not isinstance(obj, list | tuple):
+    if not isinstance(obj, (list, tuple)):
         out = xp.astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy), device=device)
     else:
         dtype = _common_dtype(xp, obj) if dtype is None else dtype
@@ -52,7 +52,7 @@ def asarray(
 def full(xp: Any, shape: Any, fill_value: Array, dtype: Any = None, *, device: Any = None) -> Array:
     """``full``."""
     value = xp.asarray(fill_value, dtype=dtype, device=device)
-    shape = tuple(shape) if isinstance(shape, list | tuple) else (shape,)
+    shape = tuple(shape) if isinstance(shape, (list, tuple)) else (shape,)
     return xp.asarray(xp.broadcast_to(value, shape), copy=True)
 
 

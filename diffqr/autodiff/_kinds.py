@@ -12,9 +12,15 @@ class Kind(IntEnum):
     COMPLEX = 2
 
 
+_NUMPY_KINDS = {"f": Kind.REAL, "c": Kind.COMPLEX, **dict.fromkeys("biu", Kind.EXACT)}
+
+
 def dtype_kind(dtype: Any) -> Kind:
     """The kind of a dtype that an array carries."""
+    known = _NUMPY_KINDS.get(getattr(dtype, "kind", ""))  # NumPy is slow to name a dtype
+    if known is not None:
+        return known
     name = str(dtype).rpartition(".")[2]
-    if name.startswith(("complex", "<c", ">c")):
+    if name.startswith("complex"):
         return Kind.COMPLEX
-    return Kind.REAL if name.startswith(("float", "bfloat", "<f", ">f")) else Kind.EXACT
+    return Kind.REAL if name.startswith(("float", "bfloat")) else Kind.EXACT

@@ -19,7 +19,7 @@ def _is_dataclass(x: Any) -> bool:
 
 def _items(x: Any) -> dict[Any, Any] | None:
     """The children of a container by their keys, or None for any other object."""
-    if isinstance(x, tuple | list):
+    if isinstance(x, (tuple, list)):
         return dict(enumerate(x))
     if isinstance(x, dict):
         return dict(x)
@@ -32,6 +32,8 @@ def _items(x: Any) -> dict[Any, Any] | None:
 def _builder(x: Any) -> Callable[[dict[Any, Any]], Any]:
     """A function that makes a container like `x` from children, and does not hold `x`."""
     kind: Any = type(x)
+    if kind is tuple or kind is list:
+        return lambda items: kind(items.values())
     if isinstance(x, defaultdict):
         factory = x.default_factory
         return lambda items: kind(factory, items)
@@ -39,7 +41,7 @@ def _builder(x: Any) -> Callable[[dict[Any, Any]], Any]:
         return kind
     if isinstance(x, tuple) and hasattr(x, "_fields"):
         return lambda items: kind(*items.values())
-    if isinstance(x, tuple | list):
+    if isinstance(x, (tuple, list)):
         return lambda items: kind(list(items.values()))
 
     def build(items: dict[Any, Any]) -> Any:
@@ -66,13 +68,15 @@ class Layout:
     With `densify`, a structured operand is taken for the plain array that it stands for.
     """
 
-    def __init__(self, nest: Any, leaves: list[Any], *, densify: bool = False) -> None:
+    def __init__(self, nest: Any, leaves: list[Any], densify: bool) -> None:
         self.name = type(nest).__name__
         self.form: Form | None = None
         self.children: dict[Any, Layout] | None = None
         before, items = len(leaves), _items(nest)
         if items is not None:
-            self.children = {key: Layout(x, leaves, densify=densify) for key, x in items.items()}
+            for key, x in items.items():
+                items[key] = Layout(x, leaves, densify)
+            self.children = items
             self.build = _builder(nest)
         elif not isinstance(nest, Structured):
             leaves.append(nest)
@@ -139,4 +143,4 @@ class Layout:
 def flatten(nest: Any, *, densify: bool = False) -> tuple[list[Any], Layout]:
     """The leaves of `nest`, and the rest of it."""
     leaves: list[Any] = []
-    return leaves, Layout(nest, leaves, densify=densify)
+    return leaves, Layout(nest, leaves, densify)

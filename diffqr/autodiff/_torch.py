@@ -15,7 +15,7 @@ from diffqr.ops import Arrays
 
 
 def _holds_tensor(x: Any) -> bool:
-    if isinstance(x, list | tuple):
+    if isinstance(x, (list, tuple)):
         return any(_holds_tensor(item) for item in x)
     return isinstance(x, Tensor)
 
@@ -35,7 +35,7 @@ def _full(shape: Any, fill_value: Any, **options: Any) -> Tensor:
 def _full_like(x: Tensor, /, fill_value: Any, **options: Any) -> Tensor:
     if _holds_tensor(fill_value):
         return _creation.full_like(_XP, x, fill_value, **options)
-    return compat.full_like(x, fill_value, **options)
+    return torch.full_like(x, fill_value, **options)
 
 
 def _linspace(start: Any, stop: Any, /, num: int, **options: Any) -> Tensor:

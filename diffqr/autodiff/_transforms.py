@@ -22,7 +22,7 @@ def _require_function(function: str, f: Any) -> None:
 
 
 def _positions(function: str, argnums: Argnums, count: int) -> list[int]:
-    numbers = list(argnums) if isinstance(argnums, tuple | list) else [argnums]
+    numbers = list(argnums) if isinstance(argnums, (tuple, list)) else [argnums]
     positions = [i % count for i in numbers if type(i) is int and -count <= i < count]
     if not numbers or len(set(positions)) != len(numbers):
         raise ValueError(
@@ -213,7 +213,7 @@ def jvp(
     (array([1., 4.]), array([2., 4.]))
     """
     _require_function("jvp", f)
-    if not isinstance(primals, tuple | list):
+    if not isinstance(primals, (tuple, list)):
         raise TypeError(f"jvp: primals must be a tuple of arguments, got {describe(primals)}.")
     call = Call("jvp", f, primals, {}, range(len(primals)), like=like)
     directions = call.vectors("tangents", call.inputs, tangents, call.primals)

@@ -167,6 +167,7 @@ def write_through_views(xp, x, y):
     out[1, ...][1:3] = y[:2]
     out.mT[0, :] = column**2
     flat[::5] *= y[1:]
+    xp.real(out)[2, 1:] = xp.real(y[1:])
     return out, column, flat
 
 

@@ -39,7 +39,7 @@ def inner(xs, ys):
 
 
 def derivatives(case, library, arrays, directions):
-    """The values, the loss, its gradient, and its Hessian times `directions` in both modes."""
+    """A loss, its gradient and its slope along `directions` as functions; then arrays."""
     xs, vs = ([library.asarray(a) for a in group] for group in (arrays, directions))
     xp = diffqr.array_namespace(*xs)
 

@@ -119,11 +119,13 @@ def test_outside_a_transform_the_namespace_gives_plain_arrays():
 
 def test_a_long_chain_needs_no_recursion():
     def chain(x):
-        for _ in range(25_000):
-            x = -(x * 1.0001)[::-1][:]
+        for _ in range(90_000):
+            x = x * 1.0001
+        for _ in range(10_000):  # views of views
+            x = x[::-1]
         return x[0]
 
-    assert_close(diffqr.grad(chain)(X), [1.0001**25_000, 0, 0], floor=1e-10)
+    assert_close(diffqr.grad(chain)(X), [1.0001**90_000, 0, 0], floor=1e-10)
 
 
 def test_the_tape_keeps_only_what_rules_read_and_frees_it_going_back():

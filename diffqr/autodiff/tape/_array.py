@@ -10,11 +10,11 @@ import array_api_compat
 import numpy as np
 
 from diffqr.autodiff.tape._graph import Tracer, bare, live
-from diffqr.autodiff.tape._views import View, is_view
+from diffqr.autodiff.tape._views import View, link
 from diffqr.autodiff.tape.rules import is_basic, kind
 from diffqr.ops import Array
 
-# NumPy and CuPy evaluate ``plain * traced`` by these ufuncs. The values are the standard's names.
+# NumPy evaluates ``plain * traced`` by these ufuncs. The values are the standard's names.
 _OPERATORS = {
     **{name: name for name in ("add", "subtract", "multiply", "divide", "matmul", "remainder")},
     **{name: name for name in ("less", "less_equal", "greater", "greater_equal", "equal")},
@@ -62,6 +62,20 @@ def _require_room(function: str, target: Any, source: Any) -> None:
         )
 
 
+class _OnClassOnly:
+    """A method that is None on instances.
+
+    NumPy finds ``__array_ufunc__`` on the class. CuPy's operators look on the instance, and leave
+    the operation to it only if they find None.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self.method if instance is None else None
+
+
 class TapeArray:
     """An Array API array that records what is done to it. Each library has a subclass.
 
@@ -88,7 +102,8 @@ class TapeArray:
     @property
     def array(self) -> Array:
         """The plain array, whether traced or not."""
-        return bare(self.state)
+        state = self.state
+        return state.array if type(state) is Tracer else state
 
     @property
     def traced(self) -> bool:
@@ -178,16 +193,14 @@ class TapeArray:
     __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
 
     def __getitem__(self, key: Any) -> TapeArray:
-        memory = self.xp.memory
-        out = memory.read(self, key)
-        if is_basic(key) and is_view(out.array, self.array, default=True):
-            out.view_of = View(
-                self, "indexing", lambda x: x[key], lambda x, new: memory.write(x, new, key)
-            )
+        indexing = self.recorder.indexing
+        out = indexing.look(self, key)
+        if is_basic(key):
+            link(out, self, indexing, (key,), {})
         return out
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             value = self.xp.asarray(value, device=self.device)
         if isinstance(value, TapeArray) and value.traced:
             _require_room("indexed assignment", self.dtype, value.dtype)
@@ -209,7 +222,7 @@ class TapeArray:
     real, imag = property(_unary("real")), property(_unary("imag"))
 
     def reshape(self, *shape: Any) -> TapeArray:
-        whole = len(shape) == 1 and isinstance(shape[0], tuple | list)
+        whole = len(shape) == 1 and isinstance(shape[0], (tuple, list))
         return self.xp.reshape(self, tuple(shape[0]) if whole else shape)
 
     def copy(self) -> TapeArray:
@@ -260,6 +273,7 @@ class TapeArray:
         name = f"{function.__module__}.{function.__name__}"
         return self.recorder.call_plain(name, function, args, kwargs)
 
+    @_OnClassOnly
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__
         is_operator = method == "__call__" and name in _OPERATORS and not kwargs
@@ -276,7 +290,7 @@ class TapeArray:
 
     @property
     def __cupy_get_ndarray__(self) -> Callable[[], Array]:
-        # If a traced array had it, CuPy would not leave ``plain * traced`` to `__array_ufunc__`.
+        # Without it, CuPy leaves NumPy's ufuncs to us, and converts by `__array__`, which explains.
         if self.traced or self.recorder.base.name != "cupy":
             raise AttributeError
         return lambda: self.array
@@ -286,7 +300,7 @@ class TapeArray:
         return self.recorder.call_plain(name, kernel, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("__"):
             raise AttributeError(name)
         try:
             return getattr(self.constant(f"The array attribute {name!r}"), name)

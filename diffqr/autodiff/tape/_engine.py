@@ -69,14 +69,13 @@ class TapeEngine(Engine):
         recorder, seeds = self.recorder, [_state(g) for g in cotangents]
         nested = tape.nested or recorder.depth.count or any(type(g) is Tracer for g in seeds)
         found: dict[Slot, Array] = {}
+        xp, lift = (self.xp, recorder.lift) if nested else (recorder.plain, None)
+        context = recorder.recording() if nested else contextlib.nullcontext()
         # Rules may compute an inf or a NaN in a place that they then mask.
-        with (
-            np.errstate(all="ignore"),
-            recorder.recording() if nested else contextlib.nullcontext(),
-        ):
-            for slot, g in zip(sinks, recorder.lift(seeds) if nested else seeds, strict=True):
-                accumulate(self.xp, found, slot, g)
-            sweep(self.xp, order, found, recorder.lift if nested else None)
+        with np.errstate(all="ignore"), context:
+            for slot, g in zip(sinks, lift(seeds) if lift else seeds, strict=True):
+                accumulate(xp, found, slot, g)
+            sweep(xp, order, found, lift)
         return found
 
     def _gradient(self, g: Array, slot: Slot, device: Any, given: set[int]) -> Any:

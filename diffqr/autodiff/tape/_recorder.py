@@ -16,12 +16,13 @@ from diffqr.autodiff.tape import rules
 from diffqr.autodiff.tape._array import TapeArray
 from diffqr.autodiff.tape._graph import Tracer, bind, live
 from diffqr.autodiff.tape._primitives import Join, Tabled
-from diffqr.autodiff.tape._views import View, is_view
+from diffqr.autodiff.tape._views import Way, link
 from diffqr.backends import find_backend
 from diffqr.backends._backend import Backend
 from diffqr.frontend import einsum, qr
 
 Function = Callable[..., Any]
+_SIMPLE = frozenset((bool, int, float, str, slice, type(None), type(...)))
 _SCALARS = (bool, int, float, complex, np.generic)
 
 
@@ -49,6 +50,20 @@ class _Guarded(Namespace):
         return f"<{self.__name__}; for traced and plain arrays at once, use diffqr.array_namespace>"
 
 
+class _Plain(Namespace):
+    """The library's namespace with ``memory``: all that rules need while nothing is recording."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        bound = {
+            n.removeprefix("memory."): functools.partial(f, module) for n, f in rules.MEMORY.items()
+        }
+        self.memory = Namespace(**bound)
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(self._module, name))
+
+
 class _Depth(threading.local):
     count = 0
 
@@ -63,21 +78,24 @@ class Recorder:
     def __init__(self, base: Backend) -> None:
         self.base = base
         self.depth = _Depth()
-        self.xp: Any = _Guarded(self, base.xp)
+        xp: Any = _Guarded(self, base.xp)
+        self.xp = xp
+        self.plain: Any = _Plain(base.xp)
         members = {"__slots__": (), "recorder": self, "xp": self.xp}
         self.array_type: Any = type("TapeArray", (TapeArray,), members)
         self._plain_types: set[type] = {bool, int, float, complex}
 
-        self.xp.memory = Namespace()
-        for name, evaluate in rules.MEMORY.items():
-            function = self._with_rules(name, functools.partial(evaluate, base.xp))
-            setattr(self.xp.memory, name.removeprefix("memory."), function)
+        xp.memory = Namespace()
+        for name in rules.MEMORY:
+            short = name.removeprefix("memory.")
+            setattr(xp.memory, short, self._with_rules(name, getattr(self.plain.memory, short)))
+        self.indexing = Way("indexing", xp.memory.read, xp.memory.write)
         self._define(rules.RULES.keys() - rules.MEMORY, self._with_rules)
         self._define(("concat", "stack"), self._join)
         self._define(rules.CONSTANT, self._constant)
         self._define(rules.VIEWS, self._view, over=self.xp)
         self._define(rules.COMPOSITES, self._composite, over=self.xp)
-        self.xp.einsum, self.xp.linalg.qr = self._lifting(einsum), self._lifting(qr)
+        xp.einsum, xp.linalg.qr = self._lifting(einsum), self._lifting(qr)
         for name in rules.ALSO_IN_LINALG:
             setattr(self.xp.linalg, name, getattr(self.xp, name))
 
@@ -103,7 +121,7 @@ class Recorder:
 
     def lift(self, x: Any) -> Any:
         """States as tape arrays, in tuples and lists too; anything else as it is."""
-        if isinstance(x, tuple | list):
+        if isinstance(x, (tuple, list)):
             return getattr(x, "_make", type(x))([self.lift(item) for item in x])
         return self.array_type(x) if type(x) is Tracer or find_backend(x) is self.base else x
 
@@ -121,11 +139,11 @@ class Recorder:
         """The state of an operand."""
         if type(x) is self.array_type:
             return x.state
-        if isinstance(x, list | tuple):
+        if isinstance(x, (list, tuple)):
             return self.state(function, self.xp.asarray(x))
         backend = find_backend(x)
         if backend is self.base or isinstance(x, _SCALARS):
-            if isinstance(x, np.ma.MaskedArray | np.matrix):
+            if isinstance(x, (np.ma.MaskedArray, np.matrix)):
                 raise TypeError(f"{function}: got a {type(x).__name__}. Convert it with asarray.")
             self._plain_types.add(type(x))
         elif backend is not None:
@@ -178,7 +196,7 @@ class Recorder:
                     x = self.state(name, x)
                 states.append(x)
             args = args[count:]
-            if args or kwargs:
+            if (args and not _is_simple(args)) or (kwargs and not _is_simple(kwargs.values())):
                 wrap = wrap or _holds(args, lambda x: True)
                 args, kwargs = _unwrap((args, kwargs), lambda x: x.constant(name))
             out = bind(primitive, states, args, kwargs)
@@ -202,18 +220,17 @@ class Recorder:
         return join
 
     def _view(self, name: str, function: Function) -> Function:
+        inverse = rules.VIEWS[name]
+        way = Way(
+            name,
+            function,
+            inverse and (lambda x, new, *args, **kwargs: inverse(self.xp, new, x, *args, **kwargs)),
+        )
+
         def view(x: Any, /, *args: Any, **kwargs: Any) -> Any:
             out = function(x, *args, **kwargs)
-            if type(x) is self.array_type and is_view(
-                out.array, x.array, default=not kwargs.get("copy")
-            ):
-                invert = rules.VIEWS[name]
-                out.view_of = View(
-                    x,
-                    name,
-                    lambda x: function(x, *args, **kwargs),
-                    invert and (lambda x, new: invert(self.xp, new, x, *args, **kwargs)),
-                )
+            if type(x) is self.array_type and not kwargs.get("copy"):
+                link(out, x, way, args, kwargs)
             return out
 
         return view
@@ -232,6 +249,14 @@ class Recorder:
         return composite
 
 
+def _is_simple(options: Any) -> bool:
+    """Whether options certainly hold no array, and cannot change before the backward pass."""
+    for x in options:
+        if type(x) not in _SIMPLE and not (type(x) is tuple and _is_simple(x)):
+            return False
+    return True
+
+
 def _is_traced(out: Any) -> bool:
     return isinstance(out, tuple) and type(out[0]) is Tracer
 
@@ -239,7 +264,11 @@ def _is_traced(out: Any) -> bool:
 def _holds(items: Any, test: Callable[[TapeArray], bool]) -> bool:
     """Whether nested tuples and lists hold a tape array that passes `test`."""
     for x in items:
-        if test(x) if isinstance(x, TapeArray) else isinstance(x, tuple | list) and _holds(x, test):
+        if (
+            test(x)
+            if isinstance(x, TapeArray)
+            else isinstance(x, (tuple, list)) and _holds(x, test)
+        ):
             return True
     return False
 

@@ -10,36 +10,36 @@ from typing import Any, NamedTuple
 from diffqr.ops import Array
 
 
-class Step(NamedTuple):
-    """One view of a parent, and the step that gave the parent, if it is a view too."""
+class Way(NamedTuple):
+    """A function that makes views."""
 
-    previous: Any
     name: str
-    look: Callable[[Array], Array]
-    write: Callable[[Array, Array], Array] | None
-    """``(parent, new_view)``, giving the new parent."""
+    look: Callable[..., Array]
+    """``(parent, *options)``, giving the view."""
+    write: Callable[..., Array] | None
+    """``(parent, new_view, *options)``, giving the new parent."""
 
 
 class View:
-    """The way from the array `root` to a view, and the state of the root when it was last taken."""
+    """The steps from the array `root` to a view, and the root's state when they were last taken."""
 
     __slots__ = ("last", "root", "seen")
 
-    def __init__(self, parent: Any, name: str, look: Any, write: Any) -> None:
+    def __init__(self, parent: Any, way: Way, args: Any, kwargs: Any) -> None:
         outer: View | None = parent.view_of
         self.root: Any = parent if outer is None else outer.root
-        self.last: Step = Step(None if outer is None else outer.last, name, look, write)
+        self.last: tuple[Any, ...] = (None if outer is None else outer.last, way, args, kwargs)
         self.seen = self.root.state
 
-    def _path(self) -> tuple[list[Step], list[Array]]:
+    def _path(self) -> tuple[list[Any], list[Array]]:
         """The steps from the root, and the arrays before and after each."""
         steps = [self.last]
-        while steps[-1].previous is not None:
-            steps.append(steps[-1].previous)
+        while steps[-1][0] is not None:
+            steps.append(steps[-1][0])
         steps.reverse()
         arrays = [self.root.copy()]
-        for step in steps:
-            arrays.append(step.look(arrays[-1]))
+        for _, way, args, kwargs in steps:
+            arrays.append(way.look(arrays[-1], *args, **kwargs))
         return steps, arrays
 
     def read(self) -> Any:
@@ -50,18 +50,19 @@ class View:
     def write(self, new: Array) -> None:
         """Change the root, so that the view shows `new`."""
         steps, arrays = self._path()
-        for step, parent in zip(reversed(steps), reversed(arrays[:-1]), strict=True):
-            if step.write is None:
+        for (_, way, args, kwargs), parent in zip(steps[::-1], arrays[-2::-1], strict=True):
+            if way.write is None:
                 raise ValueError(
-                    f"{step.name}: its result is a read-only view while a function is being "
+                    f"{way.name}: its result is a read-only view while a function is being "
                     "differentiated. Write to xp.asarray(view, copy=True)."
                 )
-            new = step.write(parent, new)
+            new = way.write(parent, new, *args, **kwargs)
         self.root.overwrite(new)
 
 
-def is_view(out: Array, x: Array, *, default: bool) -> bool:
-    """Whether the plain array `out` shares the memory of `x`; `default` if they cannot tell."""
-    if not hasattr(out, "base"):
-        return default
-    return out is x or (out.base is not None and (out.base is x or out.base is x.base))
+def link(out: Any, parent: Any, way: Way, args: Any, kwargs: Any) -> None:
+    """Make `out` a view of `parent`, unless the library shows that it has made a copy."""
+    y, x = out.array, parent.array
+    base = getattr(y, "base", x)
+    if y is x or base is x or (base is not None and base is x.base):
+        out.view_of = View(parent, way, args, kwargs)

@@ -8,7 +8,7 @@ from diffqr.ops import Array
 
 
 def _pow_base(xp: Any, g: Array, x: Array, y: Array, /) -> Array:
-    if isinstance(y, int | float):
+    if isinstance(y, (int, float)):
         return None if y == 0 else g * conj(xp, y * (x if y == 2 else x ** (y - 1)))
     x, y = promote(xp, x, g), promote(xp, y, g)
     return g * conj(xp, y * xp.where((x == 0) & (y == 0), 1.0, x) ** (y - 1))

@@ -19,7 +19,7 @@ _BASIC = (int, slice, type(None), type(...), np.integer)
 def is_basic(key: Any) -> bool:
     """Whether an index holds no array, and so takes no entry twice."""
     if type(key) is tuple:
-        return all(isinstance(part, _BASIC) for part in key)
+        return all([isinstance(part, _BASIC) for part in key])
     return isinstance(key, _BASIC)
 
 
@@ -97,7 +97,7 @@ def _written(xp: Any, g: Array, /, key: Any) -> Array:
 
 
 def _roll(xp: Any, g: Array, /, shift: Any, axis: Any = None) -> Array:
-    back = tuple(-s for s in shift) if isinstance(shift, tuple | list) else -shift
+    back = tuple(-s for s in shift) if isinstance(shift, (tuple, list)) else -shift
     return xp.roll(g, back, axis=axis)
 
 
@@ -116,9 +116,13 @@ _REARRANGEMENTS: dict[str, Rule] = {
     "squeeze": lambda xp, g, like, /, axis=None: xp.reshape(g, like.shape),
 }
 
+# For each function that makes a view, ``(xp, new_view, parent, *options)`` gives the new parent.
 VIEWS: dict[str, Rule | None] = {
     **_REARRANGEMENTS,
-    **dict.fromkeys(("broadcast_to", "imag", "linalg.diagonal", "real")),
+    "broadcast_to": None,
+    "imag": lambda xp, new, x: xp.real(x) + 1j * new,
+    "linalg.diagonal": None,
+    "real": lambda xp, new, x: new + 1j * xp.imag(x) if is_complex(x) else new,
 }
 
 RULES: Table = {

@@ -22,7 +22,7 @@ def is_complex(x: Array) -> bool:
 
 def conj(xp: Any, x: Array) -> Array:
     """The conjugate of an array or a Python scalar, at no cost if it is real."""
-    if isinstance(x, int | float | complex):
+    if isinstance(x, (int, float, complex)):
         return x.conjugate()
     return xp.conj(x) if is_complex(x) else x
 
@@ -34,7 +34,7 @@ def adjoint(xp: Any, x: Array) -> Array:
 
 def promote(xp: Any, x: Array, like: Array) -> Array:
     """An array or a Python scalar, as an array of the dtype of `like`."""
-    if isinstance(x, int | float | complex):
+    if isinstance(x, (int, float, complex)):
         return xp.full((), x, dtype=like.dtype, device=device(like))
     return x if x.dtype == like.dtype else xp.astype(x, like.dtype)
 
@@ -61,7 +61,7 @@ def axes_of(ndim: int, axis: Any) -> tuple[int, ...]:
     """The axes that an ``axis`` option names, counted from the front."""
     if axis is None:
         return tuple(range(ndim))
-    return tuple(a % ndim for a in (axis if isinstance(axis, tuple | list) else (axis,)) if ndim)
+    return tuple(a % ndim for a in (axis if isinstance(axis, (tuple, list)) else (axis,)) if ndim)
 
 
 def fit(xp: Any, g: Array, like: Any) -> Array:
