@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from diffqr.autodiff._engine import Engine
+from diffqr.autodiff._kinds import is_numpy_scalar
 from diffqr.autodiff._nests import flatten
 from diffqr.backends import find_backend
 from diffqr.ops import Array
@@ -29,14 +28,18 @@ def find_engine(x: Any) -> Engine | None:
     return find_tape(backend)
 
 
-def first_array(leaves: Sequence[Any]) -> Array | None:
-    """The first array of `leaves`. NumPy's scalars go with any library, so they come last."""
+def first_array(leaves: Sequence[Any]) -> Array:
+    """The first array of `leaves`, else their first NumPy scalar, else a float64 of NumPy."""
     scalar = None
     for x in leaves:
-        if isinstance(x, np.generic):
+        if is_numpy_scalar(x):
             scalar = x if scalar is None else scalar
         elif find_backend(x) is not None:
             return x
+    if scalar is None:
+        import numpy as np
+
+        scalar = np.float64()
     return scalar
 
 
@@ -62,11 +65,10 @@ def array_namespace(*xs: Any) -> Any:
     array(6.)
     """
     leaves = flatten(xs)[0]
-    first = first_array(leaves)
-    engine = find_engine(np.float64() if first is None else first)
+    engine = find_engine(first_array(leaves))
     assert engine is not None
     for x in leaves:
-        other = None if isinstance(x, np.generic) else find_engine(x)
+        other = None if is_numpy_scalar(x) else find_engine(x)
         if other is not None and other is not engine:
             raise TypeError(
                 f"array_namespace: got arrays of both {engine.backend.name} and "

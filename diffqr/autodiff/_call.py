@@ -3,10 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from diffqr.autodiff._arrays import find_engine, first_array
-from diffqr.autodiff._kinds import Kind, dtype_kind
+from diffqr.autodiff._kinds import Kind, dtype_kind, is_numpy_scalar
 from diffqr.autodiff._nests import Layout, flatten
 from diffqr.backends import find_backend
 from diffqr.backends._masks import merge, pick
@@ -68,13 +66,10 @@ class Call:
         fixed: dict[int | str, Any] = {i: x for i, x in enumerate(args) if i not in positions}
         self.fixed_leaves, self.fixed = flatten({**fixed, **kwargs})
 
-        self.like: Array = first_array(
-            [*leaves, *self.fixed_leaves] if like is None else flatten(like)[0]
-        )
-        if self.like is None and like is not None:
+        models = [*leaves, *self.fixed_leaves] if like is None else flatten(like)[0]
+        if like is not None and all(find_backend(x) is None for x in models):
             raise TypeError(f"{function}: like must be an array, got {type(like).__name__}.")
-        if self.like is None:
-            self.like = np.float64()
+        self.like = first_array(models)
         engine = find_engine(self.like)
         assert engine is not None
         self.engine = engine
@@ -113,7 +108,7 @@ class Call:
     def _adopt(self, what: str, x: Any) -> Array | None:
         """A leaf as a floating array of the engine, or None if it has no derivative."""
         engine = find_engine(x)
-        if engine is not self.engine and isinstance(x, np.generic):
+        if engine is not self.engine and is_numpy_scalar(x):
             x, engine = x.item(), None
         if engine is None:
             return self._scalar(x) if isinstance(x, (float, complex)) else None
@@ -178,7 +173,7 @@ class Call:
     def _vector(self, what: str, v: Any, x: Array) -> Array | None:
         if v is None:
             return None
-        v = v.item() if isinstance(v, np.generic) else v
+        v = v.item() if is_numpy_scalar(v) else v
         is_number = isinstance(v, (int, float, complex))
         if not is_number:
             self._require_library(what.partition(": ")[2], v)

@@ -5,9 +5,7 @@ Each gets at least one array among its values. `xp` may be any namespace with a 
 
 from typing import Any
 
-import numpy as np
-
-from diffqr.autodiff._kinds import Kind, dtype_kind
+from diffqr.autodiff._kinds import Kind, dtype_kind, is_numpy_scalar
 from diffqr.ops import Array
 
 
@@ -15,7 +13,7 @@ def arrays_in(x: Any) -> list[Array]:
     """The arrays in nested lists and tuples, apart from NumPy's scalars."""
     if isinstance(x, (list, tuple)):
         return [array for item in x for array in arrays_in(item)]
-    return [x] if hasattr(x, "shape") and not isinstance(x, np.generic) else []
+    return [x] if hasattr(x, "shape") and not is_numpy_scalar(x) else []
 
 
 def _has_kind(x: Any, kind: type) -> bool:

@@ -1,5 +1,6 @@
-"""The kinds of dtype, in any library."""
+"""The kinds of dtype and of scalar, in any library."""
 
+import sys
 from enum import IntEnum
 from typing import Any
 
@@ -24,3 +25,9 @@ def dtype_kind(dtype: Any) -> Kind:
     if name.startswith("complex"):
         return Kind.COMPLEX
     return Kind.REAL if name.startswith(("float", "bfloat")) else Kind.EXACT
+
+
+def is_numpy_scalar(x: Any) -> bool:
+    """Such a scalar is an array of NumPy, and a number for any other library."""
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(x, numpy.generic)

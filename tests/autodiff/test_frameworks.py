@@ -43,8 +43,13 @@ def test_they_compose_with_torch(lib):
 
 @pytest.mark.libraries("torch")
 def test_they_compile_to_one_graph(lib):
-    compiled = lib.torch.compile(gradient, fullgraph=True, backend="aot_eager")
-    assert_close(lib.call(compiled, A), A)
+    def both(x):
+        by_diagonal = diffqr.grad(lambda d: diffqr.matmul(x, d).sum())(diffqr.Diagonal(x[0, 0]))
+        return gradient(x), by_diagonal.data
+
+    first, second = lib.call(lib.torch.compile(both, fullgraph=True, backend="aot_eager"), A)
+    assert_close(first, A)
+    assert_close(second, A.sum(axis=(0, 1)))
 
 
 @pytest.mark.libraries("jax")
