@@ -34,8 +34,10 @@ class Columns {
   static constexpr int N = TC * CN;
   static constexpr int lanes = lesser(TR, 32 / TC);  // row threads in a warp
   static constexpr int warps = TR / lanes;
-  // With few warps, each thread adds their sums itself, which saves a barrier.
-  static constexpr bool direct = Blocks == 1 && warps * CN <= 32;
+  // The last terms of a sum come from the warps, or from the blocks. If they are few, each thread
+  // adds them itself, which saves a barrier.
+  static constexpr int terms = Blocks > 1 ? Blocks : warps;
+  static constexpr bool direct = terms * CN * sizeof(T) <= 128;
   static_assert(Blocks == 1 || warps > 1, "give each block of a cluster several warps");
 
  public:
@@ -45,7 +47,8 @@ class Columns {
   struct Shared {
     Mailbox mailbox[2];
     T partial[2][warps][N];
-    T total[2][Blocks][N];
+    T mail[2][Blocks][N];
+    T total[N];  // written only between two barriers
     T own_pivot[2][N], pivot[2][N];
   };
 
@@ -93,19 +96,19 @@ class Columns {
         if (Pivot && tr_ == owner) own_pivot[c * TC + tc_] = pivot[c];
       }
       sync_block();  // publishes each warp's sums and the pivot row
-      if constexpr (Blocks > 1) {
-        across_blocks<Op, C, Pivot>(side, owner);
-      } else if constexpr (!direct) {
+      if constexpr (Blocks > 1) across_blocks<Op, C, Pivot>(side, owner);
+      const T* last = Blocks > 1 ? shared_.mail[side][0] : shared_.partial[side][0];
+      if constexpr (!direct) {
+#pragma unroll 1
         for (int j = C * TC + thread_index(); j < N; j += TR * TC) {
-          shared_.total[side][0][j] = fold<Op, warps>(&shared_.partial[side][0][j], N);
+          shared_.total[j] = fold<Op, terms>(last + j, N);
         }
         sync_block();  // publishes the totals
       }
 #pragma unroll
       for (int c = C; c < CN; ++c) {
         const int j = c * TC + tc_;
-        value[c] = direct ? fold<Op, warps>(&shared_.partial[side][0][j], N)
-                          : fold<Op, Blocks>(&shared_.total[side][0][j], N);
+        value[c] = direct ? fold<Op, terms>(last + j, N) : shared_.total[j];
         if (Pivot) pivot[c] = shared_.pivot[side][j];
       }
       ++round_;
@@ -131,7 +134,7 @@ class Columns {
 #pragma unroll
       for (int offset = 0; offset < Blocks; offset += senders) {
         const int to = first + offset;
-        send(shared_.total[side][rank][j], total, box, to);
+        send(shared_.mail[side][rank][j], total, box, to);
         if (owns) send(shared_.pivot[side][j], pivot, box, to);
       }
     }

@@ -129,7 +129,7 @@ struct Householder {
   // Makes reflector j, whose run starts in slot (I, C), and applies it to the later columns.
   template <int I, int C>
   MEMBER void eliminate(Matrix& a, Sums& sums, int j, Step* steps, bool positive) {
-    const int owner = j % TC;
+    const int owner = j - C * TC;
     T x[RM], dot[CN], pivot[CN];
     fetch<I, C>(a, owner, x);
 #pragma unroll
@@ -139,7 +139,7 @@ struct Householder {
       for (int c = C; c < CN; ++c) pivot[c] = i == I || a.row(i) == j ? a.at[i][c] : pivot[c];
     }
     project<I, C>(a, x, dot);
-    sums.template sum_and_share<C>(dot, pivot, j % period);
+    sums.template sum_and_share<C>(dot, pivot, unsigned(j) % period);
     const Reflector<T> h(shuffle(pivot[C], owner, TC), shuffle(real(dot[C]), owner, TC));
 #pragma unroll
     for (int c = C; c < CN; ++c) {
@@ -157,7 +157,7 @@ struct Householder {
   // Replaces explicit reflector j by column j of the signed identity, and applies it from there on.
   template <int I, int C>
   MEMBER void accumulate(Matrix& a, Sums& sums, int j, const Step* steps) {
-    const int owner = j % TC;
+    const int owner = j - C * TC;
     const T tau = steps[j].tau;
     const R sign = steps[j].sign;
     T x[RM], dot[CN];

@@ -23,16 +23,22 @@ struct Map {
                     (thread_index() & ((1 << shift) - 1));
     if (j >= args.n) return;
     const View<T> out = args.out.matrix(b);
-    // All reads come before the first write, so that they are in flight together.
-    T values[Rule::repeats] = {};
-#pragma unroll
-    for (int r = 0; r < Rule::repeats; ++r) {
-      if (i + r * step < args.m) values[r] = args.rule(b, i + r * step, j, out.at(i + r * step, j));
+    if (i + (Rule::repeats - 1) * step < args.m) {
+      apply<Rule::repeats>(args.rule, out, b, i, step, j);
+    } else {
+#pragma unroll 1
+      for (Index row = i; row < args.m; row += step) apply<1>(args.rule, out, b, row, step, j);
     }
+  }
+
+  // All reads come before the first write, so that they are in flight together.
+  template <int Count>
+  MEMBER void apply(const Rule& rule, const View<T>& out, Index b, Index i, int step, Index j) {
+    T values[Count];
 #pragma unroll
-    for (int r = 0; r < Rule::repeats; ++r) {
-      if (i + r * step < args.m) out.at(i + r * step, j) = values[r];
-    }
+    for (int r = 0; r < Count; ++r) values[r] = rule(b, i + r * step, j, out.at(i + r * step, j));
+#pragma unroll
+    for (int r = 0; r < Count; ++r) out.at(i + r * step, j) = values[r];
   }
 };
 
@@ -42,8 +48,9 @@ struct Copy {
   static constexpr int repeats = 8;
   View<T> from, plus;
   DEVICE T operator()(Index b, Index i, Index j, const T&) const {
-    const T x = from ? from.matrix(b).read(i, j) : T(0);
-    return plus ? x + plus.matrix(b).read(i, j) : x;
+    const T x = from.matrix(b).read_where(bool(from), i, j);
+    const T y = plus.matrix(b).read_where(bool(plus), i, j);
+    return plus ? x + y : x;  // adding zero would lose the sign of -0
   }
 };
 
@@ -125,7 +132,7 @@ struct Skew {
   Index accumulate;
   DEVICE T operator()(Index b, Index i, Index j, const T& kept) const {
     const View<T> m = from.matrix(b);
-    const T x = i < j ? T(0) : skew_part(i, j, m.at(i, j), m.at(j, i));
+    const T x = skew_part(i, j, m.read_where(i >= j, i, j), m.read_where(i >= j, j, i));
     return accumulate ? kept + x : x;
   }
 };

@@ -38,6 +38,7 @@ struct Solve {
     Tile<T, TR, B / TR, TC, CN> staged(member);
     staged.load(u, live ? n : 0, n);
     shared.u[team].put(staged);
+#pragma unroll 1
     for (int j = member; j < n; j += team_size) {
       T inverse = T(1);
       if (live && args.inverse) {

@@ -55,7 +55,7 @@ DEVICE void substitute(Tile<T, TR, RM, TC, CN>& s, const Square<T, B>& u, const 
     constexpr int C = CN - 1 - decltype(index)::value;
 #pragma unroll(RM* CN > 16 ? 1 : 2)
     for (int j = lesser(n, (C + 1) * TC) - 1; j >= C * TC; --j) {
-      const int owner = j % TC;
+      const int owner = j - C * TC;
       const T scale = inverse[j];
       T column[C + 1];
 #pragma unroll

@@ -3,23 +3,6 @@
 #pragma once
 #include "scalar.cuh"
 
-template <typename T>
-struct View {
-  T* data;                       // null for an absent operand
-  Index batch, piece, row, col;  // strides in elements; a piece is a part of one matrix
-  Index conjugated;              // applies to reads
-
-  DEVICE explicit operator bool() const { return data != nullptr; }
-  DEVICE View matrix(Index b, Index p = 0) const { return moved(b * batch + p * piece); }
-  DEVICE View from(Index i, Index j) const { return moved(i * row + j * col); }
-  DEVICE View transposed() const { return {data, batch, piece, col, row, conjugated}; }
-  DEVICE T& at(Index i, Index j) const { return data[i * row + j * col]; }
-  DEVICE T read(Index i, Index j) const { return conjugated ? conj(at(i, j)) : at(i, j); }
-
- private:
-  DEVICE View moved(Index by) const { return {data + by, batch, piece, row, col, conjugated}; }
-};
-
 // Reads and writes that do nothing unless `wanted`. Such a read gives zero.
 template <typename T>
 DEVICE void read_if(bool wanted, const void* from, T& x) {
@@ -37,6 +20,28 @@ DEVICE void write_if(bool wanted, void* to, T x) {
     store_if(wanted, to, x);
   }
 }
+
+template <typename T>
+struct View {
+  T* data;                       // null for an absent operand
+  Index batch, piece, row, col;  // strides in elements; a piece is a part of one matrix
+  Index conjugated;              // applies to reads
+
+  DEVICE explicit operator bool() const { return data != nullptr; }
+  DEVICE View matrix(Index b, Index p = 0) const { return moved(b * batch + p * piece); }
+  DEVICE View from(Index i, Index j) const { return moved(i * row + j * col); }
+  DEVICE View transposed() const { return {data, batch, piece, col, row, conjugated}; }
+  DEVICE T& at(Index i, Index j) const { return data[i * row + j * col]; }
+  DEVICE T read(Index i, Index j) const { return conjugated ? conj(at(i, j)) : at(i, j); }
+  DEVICE T read_where(bool wanted, Index i, Index j) const {
+    T x;
+    read_if(wanted, data + (i * row + j * col), x);
+    return conjugated ? conj(x) : x;
+  }
+
+ private:
+  DEVICE View moved(Index by) const { return {data + by, batch, piece, row, col, conjugated}; }
+};
 
 // A length that is dealt to the pieces, `step` to each but the last. With step 0 all see the whole.
 struct Extent {

@@ -34,9 +34,7 @@ def main(dtypes):
         run = functools.partial(run_plan, cupy, target)
         for batch, m, n in SHAPES:
             x, k = cupy.random.standard_normal((batch, m, n)).astype(dtype), min(m, n)
-            q, r = run(
-                cupy, "qr", [x], [(batch, m, k), (batch, k, n)], mode="reduced", positive=True
-            )
+            q, r = run("qr", [x], [(batch, m, k), (batch, k, n)], mode="reduced", positive=True)
             run("qr_pullback", [q, r, q, r], [x.shape], rtol=1e-6)
             h, tau = run("geqrf", [x], [x.shape, (batch, k)])
             run("householder_product", [h[..., :k], tau], [q.shape])

@@ -126,7 +126,7 @@ def test_reflectors_multiply_as_lapacks(name, shape, dtype):
 @pytest.mark.parametrize(
     ("name", "shape"),
     cases(
-        toy=[(3, 0, 2), (5, 7, 3), (70, 41, 66), (20, 700, 9)],
+        toy=[(3, 0, 2), (5, 7, 3), (70, 41, 66), (20, 700, 9), (9, 600, 10)],
         gpu=[(5, 7, 3), (700, 41, 660), (20, 70000, 9), (2048, 1024, 2048)],
     ),
 )

@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
     resident: int  # blocks on one multiprocessor
 
 
-# For narrow results, and for all others.
+# For narrow results, and for all others. Tuned on an H100.
 _TILINGS = {
     "float32": (Tiling(32, 32, 32, 16, 16, 3, 5), Tiling(64, 64, 32, 32, 32, 3, 3)),
     "float64": (Tiling(32, 32, 16, 16, 16, 3, 6), Tiling(64, 64, 16, 32, 32, 3, 3)),
@@ -31,6 +31,7 @@ _TILINGS = {
 }
 _LEAST_PIECE = 128  # of a split sum
 _LONGEST_SUM = 4096  # rounding grows with the length of one running sum
+_BLAS_SUM = 512  # real terms; cuBLAS adds all of a call's into one running sum
 _BLAS_WORKSPACE = 4 * 2**20
 
 
@@ -141,14 +142,19 @@ def _try_blas(
     ops, leading = zip(*forms, strict=True)
     with program.scope():
         offset = program.reserve(_BLAS_WORKSPACE // program.item_size)
-        program.launch(
-            None,
-            1,
-            *(ops[0], ops[1], n, m, k, program.batch, -1.0 if negate else 1.0, float(bool(plus))),
-            *(Pointer(b), leading[0], b.batch_stride, Pointer(a), leading[1], a.batch_stride),
-            *(Pointer(out), leading[2], out.batch_stride),
-            *(Pointer(out.replace(operand=WORKSPACE, offset=offset)), _BLAS_WORKSPACE),
-        )
+        workspace = Pointer(out.replace(operand=WORKSPACE, offset=offset))
+        step = _BLAS_SUM // (2 if program.dtype == "complex128" else 1)
+        for first in range(0, k, step):
+            left, right = a[:, first : first + step], b[first : first + step, :]
+            scalars = -1.0 if negate else 1.0, float(bool(plus or first))
+            program.launch(
+                None,
+                1,
+                *(ops[0], ops[1], n, m, left.columns, program.batch, *scalars),
+                *(Pointer(right), leading[0], b.batch_stride),
+                *(Pointer(left), leading[1], a.batch_stride),
+                *(Pointer(out), leading[2], out.batch_stride, workspace, _BLAS_WORKSPACE),
+            )
     return True
 
 

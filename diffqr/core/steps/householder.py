@@ -19,18 +19,20 @@ class Output(enum.IntEnum):
     Q_FROM_PACKED = 3  # the input is factored already
 
 
+# The figures here were tuned on an H100, among instances that compile in about two seconds.
 # For each bucket of columns, the threads that share a row: for elements of 4, 8 and 16 bytes.
 _ROW_THREADS = {
     8: (4, 4, 8),
-    16: (4, 8, 8),
+    16: (4, 4, 8),
     32: (8, 8, 16),
     64: (16, 16, 16),
     96: (16, 32, 32),
-    128: (16, 32, 32),
+    128: (32, 32, 32),
     192: (32, 32, 32),
 }
 _EASY_WORDS, _MOST_WORDS = 64, 144  # registers of one thread that hold the matrix
 _MOST_THREADS = 256
+_MOST_MAIL = 8192  # bytes that a block of a cluster receives in one step; past this, panels win
 
 
 def choose(limits: Limits, dtype: str, m: int, n: int) -> Kernel | None:
@@ -51,11 +53,15 @@ def _kernel(limits: Limits, dtype: str, rows: int, columns: int) -> Kernel | Non
     tc = _ROW_THREADS[columns][words // 2]
     cn = columns // tc
     blocks = power_of_two(ceil_div(rows * columns * size, limits.tile_bytes))
-    if blocks > limits.cluster or rows % blocks:
+    if blocks > limits.cluster or rows % blocks or blocks * columns * size > _MOST_MAIL:
         return None
+    # A tiny matrix has few steps to spread its loads over, so it takes more threads.
+    most_rows = 8 if rows <= 32 and columns <= 16 else min(16, _EASY_WORDS // (cn * words))
     tr = 1
-    while rows // blocks // tr > min(16, _EASY_WORDS // (cn * words)) and tr * tc < _MOST_THREADS:
+    while rows // blocks // tr > most_rows and tr * tc < _MOST_THREADS:
         tr *= 2
+    if words == 1 and rows // blocks // tr * cn > 2 * _EASY_WORDS:
+        tr *= 2  # halves the code, and so the time to compile it
     if blocks > 1:
         tr = max(tr, power_of_two(max(cn, 64 // tc)))  # several warps, and a thread a column
     rm, uneven = divmod(rows, tr * blocks)
@@ -73,7 +79,7 @@ def _instance(dtype: str, tr: int, rm: int, tc: int, cn: int, blocks: int) -> Ke
     resident = max(1, min(16, 65536 // (threads * registers)))
     name = instance("Householder", dtype, tr, rm, tc, cn, blocks, threads, resident)
     warps, teams = ceil_div(tr * tc, 32), threads // (tr * tc)
-    shared = 32 + size * (2 * (warps + blocks + 2) * columns + 3 * teams * (columns + 1))
+    shared = 32 + size * ((2 * (warps + blocks) + 5) * columns + 3 * teams * (columns + 1))
     return Kernel("householder.cuh", name, threads, shared, blocks, teams)
 
 

@@ -9,12 +9,13 @@ from .._target import Limits
 from .._view import View
 from . import gemm
 
+# Tuned on an H100.
 # For each bucket of Q's columns, a team's threads down and across: for elements of 4, 8, 16 bytes.
 _TEAMS = {
     8: ((2, 4), (4, 4), (4, 8)),
     16: ((4, 4), (4, 8), (8, 8)),
-    32: ((8, 8), (8, 8), (16, 8)),
-    64: ((16, 16), (16, 16), (16, 16)),
+    32: ((16, 8), (16, 8), (16, 8)),
+    64: ((8, 8), (16, 16), (16, 16)),
     96: ((16, 16), (16, 16), None),
     128: ((32, 16), None, None),
 }
@@ -71,7 +72,9 @@ def try_launch(
     if scarce and chunks > 2 and (shared := _choose(limits, program.dtype, size, True, True)):
         kernel, sharers = shared, shared.teams
     if scarce and chunks > sharers * (_MOST_CHUNKS if size <= 32 else 2):
-        pieces = min(ceil_div(chunks, sharers), ceil_div(2 * limits.multiprocessors, batch))
+        pieces = min(ceil_div(chunks, sharers), ceil_div(4 * limits.multiprocessors, batch))
+    if pieces > 1 and size > 96:  # the tensor cores are faster then
+        return False
     if pieces > 1 and q_bar:
         gram = program.scratch(p, p)
         gemm.multiply(program, gram, q.H, q_bar)

@@ -7,8 +7,8 @@ from .._program import Program, ceil_div
 from .._target import Limits
 from .._view import View
 
-# For each size of triangle: threads down and across, and the rows of one thread.
-_TEAMS = {8: (2, 4, 4), 16: (4, 4, 4), 32: (8, 8, 4), 64: (16, 8, 4)}
+# For each size of triangle: threads down and across, and the rows of one thread. Tuned on an H100.
+_TEAMS = {8: (2, 4, 4), 16: (4, 4, 4), 32: (8, 8, 4), 64: (32, 8, 2)}
 
 
 def _choose(dtype: str, n: int) -> tuple[Kernel, int]:
