@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.19)
 project(diffqr LANGUAGES CXX)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
 # Only jaxlib's headers are needed, so it is located without being imported.
@@ -13,6 +14,7 @@ execute_process(
 
 nanobind_add_module(
   _launcher NOMINSIZE
+  csrc/host/threads.cc
   csrc/launcher/cuda.cc
   csrc/launcher/ffi.cc
   csrc/launcher/module.cc
@@ -20,7 +22,25 @@ nanobind_add_module(
   csrc/launcher/tensors.cc)
 target_compile_features(_launcher PRIVATE cxx_std_17)
 target_include_directories(_launcher SYSTEM PRIVATE "${JAXLIB_DIR}/include")
-target_link_libraries(_launcher PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(_launcher PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
+
+# The CPU kernels are built once for each instruction set, and chosen at run time.
+function(add_host_kernels name lane_bytes)
+  add_library(${name} OBJECT csrc/host/kernels.cc)
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_compile_features(${name} PRIVATE cxx_std_17)
+  target_compile_definitions(${name} PRIVATE FIND=find_${name} LANE_BYTES=${lane_bytes})
+  target_compile_options(${name} PRIVATE -fno-math-errno -ffp-contract=fast ${ARGN})
+  target_link_libraries(_launcher PRIVATE ${name})
+endfunction()
+
+add_host_kernels(scalar 0)
+add_host_kernels(baseline 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_host_kernels(avx2 32 -mavx2 -mfma)
+  add_host_kernels(avx512 64 -mavx512f -mavx512dq -mfma)
+  target_compile_definitions(_launcher PRIVATE DIFFQR_X86)
+endif()
 
 install(TARGETS _launcher LIBRARY DESTINATION diffqr)
 install(DIRECTORY csrc/kernels/ DESTINATION diffqr/kernels)

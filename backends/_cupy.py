@@ -30,7 +30,7 @@ class CupyBackend(NdarrayBackend):
         if index != cupy.cuda.runtime.getDevice():  # CuPy allocates on the current device
             with cupy.cuda.Device(index):
                 return self.apply(op, inputs, options, route)
-        target = choose_target(op, _PLATFORM, index, route)
+        target = choose_target(op, inputs, _PLATFORM, index, route)
         if target is None:
             inputs = tuple(None if x is None else self.readable(x) for x in inputs)
             return super().apply(op, inputs, options, "never")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from diffqr import core
-from diffqr.ops import Op, Options, Shape
+from diffqr.ops import Arrays, Op, Options, Shape
 
 _warned = threading.Lock()  # taken, and never released, by the one call that warns
 _unavailable: set[tuple[int, object]] = set()
@@ -22,10 +22,20 @@ def refuse_core(op: Op, where: str, route: str) -> None:
         )
 
 
+@functools.lru_cache(maxsize=256)
+def _suits_host(plan: str, dtype: object, shapes: tuple[Shape, ...]) -> bool:
+    return core.host_target().suits(plan, str(dtype).rpartition(".")[2], shapes)
+
+
 def choose_target(
-    op: Op, platform: str, index: int, route: str, connect: Callable[[str], None] | None = None
+    op: Op,
+    inputs: Arrays,
+    platform: str,
+    index: int,
+    route: str,
+    connect: Callable[[str], None] | None = None,
 ) -> core.Target | None:
-    """The core's target for this device, or None for the portable form.
+    """The core's target for these inputs on this device, or None for the portable form.
 
     `connect` readies a framework for the platform's core, and may find it unavailable too.
     """
@@ -38,8 +48,13 @@ def choose_target(
         return None
     try:
         target = core.get_target(platform, index)
-        if route == "auto" and not target.automatic:
-            return None
+        if platform == "cpu" and route == "auto":
+            shapes = tuple([x.shape for x in inputs if x is not None])
+            if not _suits_host(op.plan, inputs[0].dtype, shapes):
+                return None
+            target = core.host_target()
+        elif target.recipes and op.plan not in target.recipes:
+            refuse_core(op, platform, route)
         if connect is not None:
             connect(platform)
     except core.CoreUnavailable as error:

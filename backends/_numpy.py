@@ -24,7 +24,7 @@ class NumpyBackend(NdarrayBackend):
         return x.__dlpack__(max_version=(1, 0))  # the legacy capsule refuses read-only arrays
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
-        target = choose_target(op, "cpu", 0, route)
+        target = choose_target(op, inputs, "cpu", 0, route)
         if target is None:
             return super().apply(op, inputs, options, "never")
         return self.launch(target, op, inputs, options, stream=0)

@@ -84,8 +84,8 @@ def test_an_unknown_route_is_refused():
 
 
 @pytest.mark.routes("core")
-def test_auto_takes_the_core_on_cuda_alone(lib):
-    with diffqr.use_core("auto"), lib.expect_runs(1 if lib.on_gpu else 0):
+def test_auto_takes_the_core_for_a_small_matrix(lib):
+    with diffqr.use_core("auto"), lib.expect_runs(1):
         lib.call(diffqr.qr, gaussian((3, 2)))
 
 
@@ -125,8 +125,8 @@ def test_without_the_core_cuda_arrays_get_one_warning_and_the_portable_route(lib
 def test_the_warning_comes_once_for_all_ops_and_devices():
     with pytest.warns(RuntimeWarning, match="portable route: NVRTC is missing") as caught:
         for op in diffqr.ops.OPS.values():
-            assert _launch.choose_target(op, "cuda", 0, "auto") is None
-            assert _launch.choose_target(op, "cuda", 1, "auto") is None
+            assert _launch.choose_target(op, (), "cuda", 0, "auto") is None
+            assert _launch.choose_target(op, (), "cuda", 1, "auto") is None
     assert len(caught) == 1
 
 

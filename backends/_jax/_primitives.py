@@ -128,12 +128,16 @@ def _lower(ctx: Any, *operands: Any, step: Step) -> Any:
 
 def _lower_value(platform: str, ctx: Any, *operands: Any, step: Call) -> Any:
     op = step.op
-    if choose_target(op, platform, 0, step.route, register_handler) is None:
+    # An exported program may run where diffqr is not installed, and its shapes may be symbolic.
+    exporting = ctx.module_context.lowering_parameters.for_export
+    route = "never" if exporting and step.route == "auto" else step.route
+    target = choose_target(op, tuple(ctx.avals_in), platform, 0, route, register_handler)
+    if target is None:
         return _lower(ctx, *operands, step=step)
     assert op.plan is not None
     shapes = merge(step.present, [aval.shape for aval in ctx.avals_in])
     options = plan_options(op, ctx.avals_in[0].dtype.name, shapes, step.options)
-    return lower_to_core(ctx, operands, core.ffi_problem(op.plan, step.present, options))
+    return lower_to_core(ctx, operands, core.ffi_problem(target, op.plan, step.present, options))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -50,11 +50,11 @@ def _run(backend: Backend, op: Op, inputs: Arrays, options: Options, route: str)
     first = inputs[0]
     if first.is_cuda:
         index = first.get_device()
-        target = choose_target(op, _GPU_PLATFORM, index, route)
+        target = choose_target(op, inputs, _GPU_PLATFORM, index, route)
         if target is not None:
             stream = torch.cuda.current_stream(index).cuda_stream
             return _launch(backend, target, op, inputs, options, stream)
-    elif (target := choose_target(op, first.device.type, 0, route)) is not None:
+    elif (target := choose_target(op, inputs, first.device.type, 0, route)) is not None:
         return _launch(backend, target, op, inputs, options, stream=0)
     # Compiled graphs count on the layout that the fake kernel states, and on owning the result.
     outputs = op.portable(Scope(backend), *inputs, *options)
@@ -82,5 +82,5 @@ def _launch(
     plan = problem.plan
     if plan.workspace:
         operands.append(first.new_empty(plan.workspace, dtype=torch.uint8))
-    plan.run([to_dlpack(x) for x in operands], stream)
+    plan.run([to_dlpack(x) for x in operands], stream, torch.get_num_threads())
     return outputs

@@ -9,6 +9,7 @@
 
 #include <cstring>
 
+#include "../host/host.h"
 #include "ffi.h"
 #include "plan.h"
 #include "tensors.h"
@@ -49,6 +50,28 @@ Plan make_plan(const GpuHandle* gpu, const BlasHandle* blas, Dtype dtype,
   return plan;
 }
 
+struct InstructionSet {
+  const char* name;
+  int lane_bytes;
+  host::Function (*find)(const char*, int);
+};
+
+// Those that this processor runs, the widest first.
+std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets;
+#ifdef DIFFQR_X86
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+    sets.push_back({"AVX-512", 64, host::find_avx512});
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    sets.push_back({"AVX2", 32, host::find_avx2});
+  }
+#endif
+  sets.push_back({"baseline", 16, host::find_baseline});
+  sets.push_back({"scalar", 0, host::find_scalar});
+  return sets;
+}
+
 }  // namespace
 
 NB_MODULE(_launcher, module) {
@@ -84,11 +107,27 @@ NB_MODULE(_launcher, module) {
       .def(nb::new_(&make_plan), "gpu"_a.none(), "blas"_a.none(), "dtype"_a, "operands"_a,
            "workspace"_a, "steps"_a)
       .def_ro("workspace", &Plan::workspace)
-      .def("run", [](const Plan& plan, const nb::list& capsules, uintptr_t stream) {
-        const std::vector<void*> addresses = checked_addresses(plan, capsules);
-        const nb::gil_scoped_release released;
-        plan.run(addresses, reinterpret_cast<void*>(stream));
-      });
+      .def(
+          "run",
+          [](const Plan& plan, const nb::list& capsules, uintptr_t stream, int threads) {
+            const std::vector<void*> addresses = checked_addresses(plan, capsules);
+            const nb::gil_scoped_release released;
+            plan.run(addresses, reinterpret_cast<void*>(stream), threads);
+          },
+          "capsules"_a, "stream"_a, "threads"_a = 0);
+
+  module.def("instruction_sets", [] {
+    std::vector<std::pair<std::string, int>> widths;
+    for (const InstructionSet& set : instruction_sets())
+      widths.emplace_back(set.name, set.lane_bytes);
+    return widths;
+  });
+  module.def("host_kernel", [](const std::string& name, const char* op, Dtype dtype) {
+    for (const InstructionSet& set : instruction_sets()) {
+      if (name == set.name) return reinterpret_cast<uintptr_t>(set.find(op, int(dtype)));
+    }
+    throw nb::value_error("this processor does not have that instruction set");
+  });
 
   module.attr("workspace_alignment") = kWorkspaceAlignment;
   module.def("run_count", [] { return run_count.load(); });

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "../host/host.h"
+
 namespace diffqr {
 
 std::atomic<uint64_t> run_count{0};
@@ -23,7 +25,7 @@ void Plan::validate() const {
   }
 }
 
-void Plan::run(const std::vector<void*>& addresses, void* stream) const {
+void Plan::run(const std::vector<void*>& addresses, void* stream, int threads) const {
   ++run_count;
   if (steps.empty()) return;
   const Gpu::Current current(gpu.get());
@@ -40,7 +42,7 @@ void Plan::run(const std::vector<void*>& addresses, void* stream) const {
         gpu->launch(step.function, step.grid, words, stream);
         break;
       case Step::Kind::kHost:
-        reinterpret_cast<Step::HostFunction>(step.function)(words, &step.grid);
+        reinterpret_cast<host::Function>(step.function)(words, &step.grid, threads);
         break;
       case Step::Kind::kGemm:
         GemmArguments arguments;

@@ -12,7 +12,6 @@ namespace diffqr {
 // of its operand is added at each run.
 struct Step {
   enum class Kind { kKernel, kHost, kGemm };
-  using HostFunction = void (*)(const void* arguments, const Grid* grid);
 
   Kind kind;
   void* function;
@@ -37,7 +36,8 @@ struct Plan {
   // Throws unless every step can run.
   void validate() const;
   // Enqueues the steps, given one address for each operand and then the workspace's.
-  void run(const std::vector<void*>& addresses, void* stream) const;
+  // `threads` bounds those of a host step.
+  void run(const std::vector<void*>& addresses, void* stream, int threads = 0) const;
 };
 
 constexpr size_t kMostWords = 128;

@@ -5,7 +5,7 @@ from ._compiler import compile_count
 from ._ffi import ffi_handler, ffi_problem, ffi_version
 from ._planner import Layout, get_plan, run_count
 from ._precompile import precompile
-from ._registry import get_target, set_host_target
+from ._registry import get_target, host_target, set_host_target
 from ._target import CoreUnavailable, Limits, Plan, Target
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "ffi_version",
     "get_plan",
     "get_target",
+    "host_target",
     "precompile",
     "run_count",
     "set_host_target",

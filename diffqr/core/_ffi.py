@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._planner import Layout, Options, get_plan
-from ._registry import get_target
-from ._target import Plan, launcher
+from ._registry import get_target, host_target
+from ._target import Plan, Target, launcher
 
 
 def ffi_version() -> tuple[int, int]:
@@ -19,14 +19,17 @@ def ffi_handler(platform: str) -> Any:
     return launcher().ffi_handler(platform == "cuda", _plan)
 
 
-def ffi_problem(name: str, present: Sequence[bool], options: Options) -> str:
+def ffi_problem(target: Target, name: str, present: Sequence[bool], options: Options) -> str:
     """The call's `problem` attribute. It holds no address, so compiled programs can be stored."""
-    return json.dumps([name, list(present), list(options)])
+    return json.dumps([target.automatic, name, list(present), list(options)])
 
 
 def _plan(problem: str, device: int, dtype: Any, shapes: list[list[int]]) -> Plan:
-    name, present, options = json.loads(problem)
-    target = get_target("cpu") if device < 0 else get_target("cuda", device)
+    automatic, name, present, options = json.loads(problem)
+    if device >= 0:
+        target = get_target("cuda", device)
+    else:
+        target = host_target() if automatic else get_target("cpu")
     remaining = iter(shapes)
     inputs = tuple(Layout.dense(next(remaining)) if given else None for given in present)
     outputs = tuple(map(tuple, remaining))

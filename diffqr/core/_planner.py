@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ._kernel import ITEM_SIZE
@@ -11,7 +11,6 @@ from ._program import WORKSPACE, Program, ceil_div
 from ._target import Limits, Plan, Target, launcher
 from ._view import View
 from .plans import RECIPES
-from .steps import maps
 
 Shape = tuple[int, ...]
 Options = tuple[tuple[str, Any], ...]
@@ -49,7 +48,7 @@ def get_plan(
     """
     layouts = [None if x is None else Layout(*x) for x in inputs]
     layouts += map(Layout.dense, outputs)
-    program = write_program(target.limits, name, dtype, layouts, options)
+    program = write_program(target.limits, name, dtype, layouts, options, target.recipes or RECIPES)
     calls_blas = any(step.kernel is None for step in program.steps)
     blas = target.blas if calls_blas else None
     if calls_blas and blas is None:  # the product kernel does the same work
@@ -72,7 +71,12 @@ def get_plan(
 
 
 def write_program(
-    limits: Limits, name: str, dtype: str, layouts: Sequence[Layout | None], options: Options
+    limits: Limits,
+    name: str,
+    dtype: str,
+    layouts: Sequence[Layout | None],
+    options: Options,
+    recipes: Mapping[str, Callable[..., None]] = RECIPES,
 ) -> Program:
     """The steps for inputs and outputs with these layouts.
 
@@ -88,12 +92,15 @@ def write_program(
         if batch == 0:
             return program
         operands = iter(range(len(present)))
-        views = [x and _view(program, next(operands), x, len(batch_shape)) for x in layouts]
+        views = [
+            x and _view(program, next(operands), x, len(batch_shape), recipes["gather"])
+            for x in layouts
+        ]
         budget = program.workspace + largest + limits.spare_workspace
         for first in range(0, batch, part):
             program.batch = min(part, batch - first)
             with program.scope():
-                RECIPES[name](
+                recipes[name](
                     program, *(v and v.from_matrix(first) for v in views), **dict(options)
                 )
         if program.workspace <= budget or part == 1:
@@ -101,7 +108,9 @@ def write_program(
         part = ceil_div(part, 2)
 
 
-def _view(program: Program, operand: int, layout: Layout, batch_rank: int) -> View:
+def _view(
+    program: Program, operand: int, layout: Layout, batch_rank: int, gather: Callable[..., None]
+) -> View:
     """The operand with its batch axes merged. Where they do not merge, it is copied first."""
     axes = list(zip(layout.shape, layout.strides, strict=True))
     *vector_row, (columns, column_stride) = axes[batch_rank:]
@@ -113,7 +122,7 @@ def _view(program: Program, operand: int, layout: Layout, batch_rank: int) -> Vi
         return view
     offset = program.reserve(math.prod(layout.shape))
     dense = View(WORKSPACE, offset, rows, columns, rows * columns, columns, 1)
-    maps.gather(program, dense, view, _merge(axes))
+    gather(program, dense, view, _merge(axes))
     return dense
 
 

@@ -1,23 +1,30 @@
 """The one target of each device."""
 
-from ._cuda import CudaTarget
-from ._target import CoreUnavailable, Target
+import functools
 
-_targets: dict[tuple[str, int], Target] = {}
+from ._cuda import CudaTarget
+from ._host import HostTarget
+from ._target import Target
+
+_gpus: dict[int, Target] = {}
+_stand_in: list[Target] = []
+
+
+@functools.cache
+def host_target() -> HostTarget:
+    """The CPU kernels. Raises CoreUnavailable."""
+    return HostTarget()
 
 
 def get_target(platform: str, index: int = 0) -> Target:
     """The target for device `index` of "cuda", or for "cpu". Raises CoreUnavailable."""
-    key = platform, index if platform == "cuda" else 0
-    if key not in _targets:
-        if platform != "cuda":
-            raise CoreUnavailable(
-                f"the core has no kernels for {platform} arrays. Move them to an NVIDIA GPU."
-            )
-        _targets.setdefault(key, CudaTarget(index))
-    return _targets[key]
+    if platform == "cpu":
+        return _stand_in[0] if _stand_in else host_target()
+    if index not in _gpus:
+        _gpus.setdefault(index, CudaTarget(index))
+    return _gpus[index]
 
 
 def set_host_target(target: Target) -> None:
-    """Let `target` serve arrays in host memory."""
-    _targets["cpu", 0] = target
+    """Let `target` serve host memory under use_core("always"), in place of the CPU kernels."""
+    _stand_in[:] = [target]

@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
@@ -24,8 +24,11 @@ class Plan(Protocol):
     def workspace(self) -> int:
         """Bytes of scratch memory that a run needs."""
 
-    def run(self, capsules: list[Any], stream: int, /) -> None:
-        """Enqueue the work on the present inputs, the outputs and, if any, the workspace."""
+    def run(self, capsules: list[Any], stream: int, threads: int = 0, /) -> None:
+        """Enqueue the work on the present inputs, the outputs and, if any, the workspace.
+
+        CPU kernels use at most `threads`; 0 means OMP_NUM_THREADS, else every core.
+        """
 
 
 class Limits(NamedTuple):
@@ -62,6 +65,7 @@ class Target(abc.ABC):
     description: str
     limits: Limits
     automatic: bool  # whether use_core("auto") takes it
+    recipes: Mapping[str, Callable[..., None]] | None = None  # if not those of the CUDA kernels
     gpu: Any = None  # the launcher's handle; None on the host
 
     def __init__(self) -> None:
@@ -76,9 +80,9 @@ class Target(abc.ABC):
     def load(self, kernel: Kernel, built: Any) -> int:
         """Return the address by which the launcher calls what `build` made."""
 
-    @abc.abstractmethod
     def blas_path(self) -> str:
         """The library that has cuBLAS's strided GEMMs."""
+        raise CoreUnavailable(f"{self.description} has no cuBLAS.")
 
     def functions(self, kernels: Iterable[Kernel]) -> dict[Kernel, int]:
         """Addresses of kernels, these among them. The missing ones are built in parallel."""

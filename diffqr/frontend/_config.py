@@ -71,9 +71,9 @@ def _describe_backend(name: str) -> str:
         return f"installed but not usable: {' '.join(str(error).split())}"
 
 
-def _describe_core() -> str:
+def _describe_core(platform: str) -> str:
     try:
-        return core.get_target("cuda").description
+        return core.get_target(platform).description
     except core.CoreUnavailable as error:
         return f"unavailable: {error}"
 
@@ -94,7 +94,8 @@ def show_config() -> None:
         "diffqr": _version(),
         "python": f"{platform.python_version()}, {platform.system()} {platform.machine()}",
         **{name: _describe_backend(name) for name in _DEVICES},
-        "core": _describe_core(),
+        "core": _describe_core("cuda"),
+        "cpu": _describe_core("cpu"),
         "route": current_route(),
         "cache": core.cache_dir(),
     }

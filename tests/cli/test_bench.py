@@ -8,6 +8,7 @@ from diffqr.cli._frameworks import Jax, usable
 from diffqr.cli._main import main
 from diffqr.cli.bench import (
     _autodiff,
+    _cpu,
     _devices,
     _scaling,
     _startup,
@@ -203,7 +204,17 @@ def test_a_report_is_plotted(small, bench, tmp_path):
 def test_without_a_gpu_the_benchmark_says_so(monkeypatch):
     monkeypatch.setattr(_devices, "usable", lambda kind, gpu: False)
     with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):
-        main(["bench"])
+        main(["bench", "--values"])
+
+
+def test_without_a_gpu_the_benchmark_takes_the_cpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(_devices, "usable", lambda kind, gpu: False)
+    monkeypatch.setattr(_cpu, "installed", lambda gpu: [_cpu.Framework(gpu=False)])
+    monkeypatch.setattr(_cpu, "_WORKLOADS", {(40, 5, 3): 2})
+    assert main(["bench", "--json", str(tmp_path / "cpu.json")]) == 0
+    rows = json.loads((tmp_path / "cpu.json").read_text())["rows"]
+    assert [row["op"] for row in rows] == ["qr", "pullback"] * 2 + ["qr"] * 2
+    assert all(0 < row["error_eps"] < 16 and row["diffqr_numpy_ms"] > 0 for row in rows)
 
 
 @pytest.mark.gpu

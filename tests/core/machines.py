@@ -7,9 +7,12 @@ import pytest
 
 from diffqr import core
 from diffqr.core._cuda import CudaTarget
+from diffqr.core._host import HostTarget
+from diffqr.core._target import launcher
 from tests.emulator import Emulator
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
+INSTRUCTION_SETS = ["AVX-512", "AVX2", "baseline"]
 GUARD = 64  # elements of NaN on either side of each operand
 
 
@@ -74,6 +77,10 @@ class Machine:
 @functools.cache
 def machine(name, dtype):
     """ "emulator" and "gpu" have an H100's or their own limits; "toy" and "sm_86" are cut down."""
+    if name in INSTRUCTION_SETS:
+        if name not in dict(launcher().instruction_sets()):
+            pytest.skip(f"this processor has no {name}")
+        return Machine(HostTarget(name), np)
     if name in ("emulator", "toy"):
         return Machine(Emulator() if name == "emulator" else Emulator(toy_limits(dtype)), np)
     cupy = pytest.importorskip("cupy", exc_type=ImportError)
@@ -85,14 +92,15 @@ def machine(name, dtype):
     return Machine(target, cupy)
 
 
-def cases(**shapes):
+def cases(host=(), **shapes):
     """Parameters (machine name, shape), from lists of shapes by machine."""
+    shapes |= dict.fromkeys(INSTRUCTION_SETS, host)
     return [
         pytest.param(
             name,
             shape,
             id=f"{name}-{'x'.join(map(str, shape))}",
-            marks=[] if name in ("emulator", "toy") else [pytest.mark.gpu],
+            marks=[pytest.mark.gpu] if name in ("gpu", "sm_86") else [],
         )
         for name, listed in shapes.items()
         for shape in listed

@@ -37,6 +37,7 @@ def triangle(batch, m, n, dtype):
 @pytest.mark.parametrize(
     ("name", "shape"),
     cases(
+        host=[(5, 5, 5), (13, 5, 5), (5, 5, 21), (7, 7, 3), (100, 70, 70)],
         emulator=[(30, 30, 30)],
         toy=[
             *[(5, 5, 5), (13, 5, 5), (5, 5, 21), (7, 7, 3), (100, 6, 6), (2500, 3, 3)],
@@ -69,6 +70,7 @@ def test_pullback_follows_the_rule(name, shape, dtype):
 @pytest.mark.parametrize(
     ("name", "shape"),
     cases(
+        host=[(1, 1), (7, 20), (70, 3)],
         emulator=[(16, 3), (40, 70)],
         toy=[(1, 1), (7, 20), (27, 5)],
         gpu=[(7, 20), (16, 16), (30, 1), (60, 200), (301, 70)],
@@ -126,6 +128,7 @@ def test_reflectors_multiply_as_lapacks(name, shape, dtype):
 @pytest.mark.parametrize(
     ("name", "shape"),
     cases(
+        host=[(3, 0, 2), (5, 70, 3)],
         toy=[(3, 0, 2), (5, 7, 3), (70, 41, 66), (20, 700, 9), (9, 600, 10)],
         gpu=[(5, 7, 3), (700, 41, 660), (20, 70000, 9), (2048, 1024, 2048)],
     ),

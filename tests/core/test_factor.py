@@ -16,6 +16,7 @@ ON_CHIP = [(1, 1), (8, 8), (16, 16), (30, 30), (12, 6), (32, 96), (64, 64), (80,
 LARGER = [(128, 128), (176, 176), (1500, 60), (40000, 20), (301, 301), (130, 400), (5000, 100)]
 EVERY_PATH = cases(
     emulator=[(1, 1), (8, 8), (30, 30)],
+    host=[(1, 1), (4, 4), (12, 6), (9, 20), (64, 64), (128, 128), (3000, 5)],
     toy=TOY,
     gpu=[*ON_CHIP, *LARGER, (20, 700)],
     sm_86=[(1500, 150)],
@@ -75,7 +76,11 @@ def test_positive_flips_signs_and_nothing_else(name, shape, dtype):
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    cases(toy=[(7, 5), (30, 5), (35, 19), (9, 0)], gpu=[(12, 6), (80, 75), (700, 4), (400, 150)]),
+    cases(
+        host=[(7, 5), (30, 5), (9, 0)],
+        toy=[(7, 5), (30, 5), (35, 19), (9, 0)],
+        gpu=[(12, 6), (80, 75), (700, 4), (400, 150)],
+    ),
 )
 @pytest.mark.parametrize("positive", [False, True])
 def test_complete_q_is_square(name, shape, dtype, positive):
@@ -92,7 +97,9 @@ LAYOUTS = {
     "unmerged batch": lambda a: np.ascontiguousarray(a.swapaxes(0, 1)).swapaxes(0, 1),
     "broadcast": lambda a: np.broadcast_to(a[:1], a.shape),
 }
-FEW_PATHS = cases(toy=[(7, 5), (100, 6), (19, 35)], gpu=[(30, 30), (40000, 20), (301, 301)])
+FEW_PATHS = cases(
+    host=[(7, 5)], toy=[(7, 5), (100, 6), (19, 35)], gpu=[(30, 30), (40000, 20), (301, 301)]
+)
 
 
 @pytest.mark.parametrize(("name", "shape"), FEW_PATHS)

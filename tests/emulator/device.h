@@ -16,15 +16,15 @@ void finish_copies(int pending);
 void* in_block(void* shared, int rank);
 }  // namespace emulator
 
-#define DIFFQR_ENTRY(name, Kernel)                                                          \
-  extern "C" __attribute__((visibility("default"))) void name(const void* arguments,        \
-                                                              const emulator::Grid* grid) { \
-    emulator::launch(                                                                       \
-        [](const void* args, void* shared) {                                                \
-          Kernel::run(*static_cast<const Kernel::Args*>(args),                              \
-                      *static_cast<Kernel::Shared*>(shared));                               \
-        },                                                                                  \
-        arguments, *grid);                                                                  \
+#define DIFFQR_ENTRY(name, Kernel)                                                     \
+  extern "C" __attribute__((visibility("default"))) void name(const void* arguments,   \
+                                                              const void* grid, int) { \
+    emulator::launch(                                                                  \
+        [](const void* args, void* shared) {                                           \
+          Kernel::run(*static_cast<const Kernel::Args*>(args),                         \
+                      *static_cast<Kernel::Shared*>(shared));                          \
+        },                                                                             \
+        arguments, *static_cast<const emulator::Grid*>(grid));                         \
   }
 
 #ifndef EMULATOR_RUNTIME  // which has the standard library's

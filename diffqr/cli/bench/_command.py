@@ -1,11 +1,13 @@
 """The options of ``python -m diffqr bench``."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 
 from diffqr.cli._frameworks import installed
 from diffqr.cli.bench import (
     _autodiff,
+    _cpu,
     _report,
     _scaling,
     _startup,
@@ -14,7 +16,7 @@ from diffqr.cli.bench import (
     _values,
     _workloads,
 )
-from diffqr.cli.bench._devices import open_device
+from diffqr.cli.bench._devices import has_gpu, open_device
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._plot import plot
 from diffqr.cli.bench._problem import OPS
@@ -50,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for suite, text in (
         ("values", "degenerate and mixed batches against dense ones"),
         ("scaling", "time and memory at ten times the size"),
+        ("cpu", "batches of small matrices on the CPU; the default where there is no GPU"),
         ("autodiff", "the tape's cost per operation, and grad against the same steps by hand"),
         ("startup", "the first call of a process, with an empty and a warm kernel cache"),
         ("structured", "y @ Diagonal(v).H against a copy of y, on each framework"),
@@ -69,6 +72,12 @@ def _cases(suite: str, harness: Harness, args: argparse.Namespace) -> list[_repo
         "startup": _startup.cases(harness.device),
         "structured": _structured.cases(harness),
     }[suite]
+    return _chosen(suite, cases, args)
+
+
+def _chosen(
+    suite: str, cases: Iterable[_report.Case], args: argparse.Namespace
+) -> list[_report.Case]:
     chosen = [
         case
         for case in cases
@@ -91,6 +100,10 @@ def run(args: argparse.Namespace) -> int:
     if args.sweep and args.json:
         raise SystemExit("bench: --sweep writes its report to its own FILE. Leave out --json.")
     suite = "sweep" if args.sweep else args.suite or "workloads"
+    if suite == "cpu" or (suite == "workloads" and not args.framework and not has_gpu()):
+        setting = _cpu.Setting()
+        cases = _chosen("cpu", _cpu.cases(setting, args.ops), args)
+        return _report.run_suite("cpu", cases, setting, path=args.json, seconds=args.seconds)
     device = open_device(args.framework or ("cupy" if suite == "autodiff" else None))
     with_peers = args.peers or suite in ("sweep", "structured")
     harness = Harness(device, installed(gpu=device.gpu) if with_peers else ())

@@ -143,6 +143,11 @@ class CupyDevice(Cupy, Device):
         self.xp.get_default_memory_pool().free_all_blocks()
 
 
+def has_gpu() -> bool:
+    """Whether the benchmark can reach a GPU."""
+    return any(usable(kind, gpu=True) for kind in (TorchDevice, CupyDevice))
+
+
 def open_device(name: str | None) -> Device:
     """The first GPU through the named framework, or else through the first that can reach it."""
     kinds = [kind for kind in (TorchDevice, CupyDevice) if name in (None, kind.name)]
@@ -152,5 +157,5 @@ def open_device(name: str | None) -> Device:
     names = " or ".join(kind.name for kind in kinds)
     raise SystemExit(
         f"bench: needs an NVIDIA GPU and a CUDA build of {names}, and found none. "
-        "`python -m diffqr` shows what is installed; `python -m diffqr demo` runs without a GPU."
+        "`python -m diffqr` shows what is installed; `python -m diffqr bench --cpu` needs no GPU."
     )

@@ -8,14 +8,21 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import diffqr
 from diffqr.cli._table import Row, line, markdown
-from diffqr.cli.bench._harness import Harness
 
 Report = dict[str, Any]
 """The JSON: suite, card, framework, versions, rates and rows."""
+
+
+class Setting(Protocol):
+    """What a report says of the machine, and what is prepared before each row."""
+
+    device: Any
+    peers: dict[str, Any]
+    rates: dict[str, float]
 
 
 class Case(NamedTuple):
@@ -29,6 +36,8 @@ class Case(NamedTuple):
 _COLUMNS = {
     "workloads": "row:3 class:7 problem:22 op:8 error_eps:9 device_ms:9 roofline_ms:11 must_ms:7 "
     "aim_ms:6 over_aim:8 verdict:7 call_ms:8 torch_ms:8 jax_ms:8 cupy_ms:8 speedup:7",
+    "cpu": "row:3 problem:20 op:8 error_eps:9 diffqr_numpy_ms:15 diffqr_torch_ms:15 "
+    "diffqr_jax_ms:13 numpy_ms:8 scipy_ms:8 torch_ms:8 jax_ms:8 ratio:6 must:5 verdict:7",
     "sweep": "row:3 problem:28 error_eps:9 call_ms:8 torch_ms:8 jax_ms:8 cupy_ms:8 speedup:7 "
     "verdict:7",
     "values": "problem:22 op:8 dense_ms:8 duplicate_columns:17 identical_rows:14 zero:6 mixed:6 "
@@ -50,7 +59,7 @@ def verdict(holds: bool) -> str:
     return "ok" if holds else "MISS"
 
 
-def _versions(harness: Harness) -> dict[str, str]:
+def _versions(harness: Setting) -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in (harness.device.name, *harness.peers):
         versions[name] = str(sys.modules[name].__version__)
@@ -120,7 +129,7 @@ def _earlier_rows(report: Report, path: Path) -> list[Row]:
 def run_suite(
     suite: str,
     cases: Iterable[Case],
-    harness: Harness,
+    harness: Setting,
     *,
     path: Path | None = None,
     resume: bool = False,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from .._program import Program
 from .._view import View
-from ..steps import gemm
+from ..steps import gemm, maps
 from . import pullback, qr, reflectors, triangular
 
 
@@ -16,6 +16,7 @@ def matmul(
 
 RECIPES: dict[str, Callable[..., None]] = {
     "apply_q": reflectors.apply_q,
+    "gather": maps.gather,
     "geqrf": qr.geqrf,
     "householder_product": reflectors.householder_product,
     "matmul": matmul,

@@ -5,21 +5,19 @@ from .._view import View
 from ..steps import gemm, solve
 
 
-def solve_triangular(
-    program: Program,
-    t: View,
-    b: View,
-    x: View,
-    *,
-    upper: bool,
-    left: bool,
-    unit_diagonal: bool,
-    adjoint: bool = False,
-) -> None:
+def as_right_solve(
+    x: View, t: View, b: View, *, upper: bool, left: bool, adjoint: bool = False
+) -> tuple[View, View, View, bool]:
+    """The same system as X T = S: those three, and whether T is upper triangular."""
     if adjoint:
         t, upper = t.H, not upper
-    if left:
-        t, b, x, upper = t.T, b.T, x.T, not upper
+    return (x.T, t.T, b.T, not upper) if left else (x, t, b, upper)
+
+
+def solve_triangular(
+    program: Program, t: View, b: View, x: View, *, unit_diagonal: bool, **options: bool
+) -> None:
+    x, t, b, upper = as_right_solve(x, t, b, **options)
     solve_right(program, x, t, b, upper=upper, unit=unit_diagonal)
 
 

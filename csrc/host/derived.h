@@ -1,0 +1,118 @@
+// Triangular solves, products and the pullback of QR, with one matrix in each lane.
+#pragma once
+
+#include "lanes.h"
+
+namespace {
+
+// Solves X U^H = S in place. It reads U above the diagonal only; `inverse` stands for the
+// reciprocals of U^H's diagonal. With `lower`, S and so X are lower triangular.
+template <typename N>
+void substitute(const Matrix<N>& s, const Matrix<N>& u, const Matrix<N>& inverse, bool lower) {
+  for (Index j = s.columns - 1; j >= 0; --j) {
+    for (Index i = lower ? j : 0; i < s.rows; ++i) {
+      const Index last = lower && i < s.columns ? i + 1 : s.columns;
+      s(i, j) = (s(i, j) - product<true>(u, s.transposed(), j, i, j + 1, last)) * inverse(0, j);
+    }
+  }
+}
+
+// X U^H = S, for U (n, n) upper triangular and S (m, n).
+template <typename N>
+struct Solve {
+  struct Args {
+    View u, s, x;
+    Index batch, m, n, unit_diagonal;
+  };
+  static Index scratch(const Args& x) {
+    return Group<N>::size(x.n, x.n) + Group<N>::size(x.m, x.n) + x.n;
+  }
+  static double cost(const Args& x) { return double(x.m) * x.n * (x.n / 2 + 2 * N::lanes); }
+
+  static void run(const Args& args, Group<N> group) {
+    const Matrix<N> u = group.load(args.u, args.n, args.n), s = group.load(args.s, args.m, args.n);
+    const Matrix<N> inverse = group.take(1, args.n);
+    inverse.each([&](Index, Index j, N& x) {
+      x = args.unit_diagonal ? N::constant(1) : u(j, j).conj().reciprocal();
+    });
+    substitute(s, u, inverse, false);
+    group.store(args.x, s);
+  }
+};
+
+// C = A B, for A (m, k) and B (k, n).
+template <typename N>
+struct Product {
+  struct Args {
+    View a, b, c;
+    Index batch, m, k, n;
+  };
+  static Index scratch(const Args& x) {
+    return Group<N>::size(x.m, x.k) + Group<N>::size(x.k, x.n) + Group<N>::size(x.m, x.n);
+  }
+  static double cost(const Args& x) { return double(x.m) * x.n * (x.k + 2 * N::lanes); }
+
+  static void run(const Args& args, Group<N> group) {
+    const Matrix<N> a = group.load(args.a, args.m, args.k), b = group.load(args.b, args.k, args.n);
+    const Matrix<N> c = group.take(args.m, args.n);
+    c.each([&](Index i, Index j, N& x) { x = product(a, b, i, j, 0, args.k); });
+    group.store(args.c, c);
+  }
+};
+
+// The pullback, in the form of pullback.cuh: q, q_bar (m, p); r, r_bar (p, n); x_bar (m, n).
+template <typename N>
+struct Pullback {
+  using Reals = typename N::Reals;
+  struct Args {
+    View q, r, q_bar, r_bar, x_bar;
+    Index batch, m, p, n;
+    double rtol;
+  };
+  static Index scratch(const Args& x) {
+    const auto size = Group<N>::size;
+    return 2 * size(x.m, x.p) + 3 * size(x.p, x.n) + 2 * size(x.p, x.p) + size(x.m, x.n) + x.p;
+  }
+  static double cost(const Args& x) { return double(x.m) * x.n * (3 * x.p + 4 * N::lanes); }
+
+  // 1 / conj(R_jj), or zero for a dead pivot.
+  static void invert_pivots(const Matrix<N>& r, const Matrix<N>& inverse, double rtol) {
+    Reals trailing{};
+    for (Index j = inverse.columns - 1; j >= 0; --j) {
+      Reals column{};
+      for (Index c = j; c < r.columns; ++c) trailing = N::larger(trailing, r(j, c).magnitude());
+      for (Index i = 0; i <= j; ++i) column = N::larger(column, r(i, j).magnitude());
+      const Reals limit = N::all(rtol) * (column < trailing ? column : trailing);
+      inverse(0, j) = r(j, j).conj().reciprocal().zero_where(r(j, j).magnitude() <= limit);
+    }
+  }
+
+  static void run(const Args& args, Group<N> group) {
+    const Index m = args.m, p = args.p, n = args.n, k = p < n ? p : n;
+    const bool has_q_bar = args.q_bar.data, has_r_bar = args.r_bar.data, tall = has_q_bar && m > p;
+    const Matrix<N> q = group.load(args.q, m, p), r = group.load(args.r, p, n);
+    const Matrix<N> q_bar = has_q_bar ? group.load(args.q_bar, m, p) : q;
+    const Matrix<N> r_bar = has_r_bar ? group.load(args.r_bar, p, n) : r;
+    const Matrix<N> gram = group.take(p, p), big_m = group.take(p, p), inverse = group.take(1, k);
+    big_m.each([&](Index i, Index j, N& x) {
+      gram(i, j) = product<true>(q.transposed(), q_bar, i, j, 0, has_q_bar ? m : 0);
+      x = product<true>(r, r_bar.transposed(), j, i, j, has_r_bar ? n : 0) - gram(i, j);
+    });
+    const Matrix<N> s = group.take(p, n);
+    s.each([&](Index i, Index j, N& x) {
+      x = i < j ? N{} : (big_m(j, i).conj() - big_m(i, j)) * N::all(i == j ? 0.5 : 1);
+      if (tall) x = x - gram(i, j);
+    });
+    invert_pivots(r, inverse, args.rtol);
+    substitute(s.leading(p, k), r, inverse, !tall);
+    if (tall) substitute(q_bar, r, inverse, false);
+    if (has_r_bar) s.each([&](Index i, Index j, N& x) { x = x + r_bar(i, j); });
+    const Matrix<N> x_bar = group.take(m, n);
+    x_bar.each([&](Index i, Index j, N& x) {
+      x = product(q, s, i, j, 0, p) + (tall ? q_bar(i, j) : N{});
+    });
+    group.store(args.x_bar, x_bar);
+  }
+};
+
+}  // namespace

@@ -1,0 +1,23 @@
+// The CPU kernels, as the launcher sees them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace diffqr::host {
+
+// A step's function. `threads` is the most that it may use; 0 leaves that to the environment.
+using Function = void (*)(const void* arguments, const void* grid, int threads);
+
+// Each returns null for an unknown op. `dtype` counts float32, float64, complex64, complex128.
+Function find_scalar(const char* op, int dtype);
+Function find_baseline(const char* op, int dtype);
+Function find_avx2(const char* op, int dtype);
+Function find_avx512(const char* op, int dtype);
+
+// Calls work(arguments, i, scratch) for each i below `count`, on as many threads as a total `cost`
+// in multiply-adds repays. Each thread has its own scratch memory, aligned to 64 bytes.
+void for_each_group(void (*work)(const void*, int64_t, void*), const void* arguments, int64_t count,
+                    double cost, size_t scratch_bytes, int threads);
+
+}  // namespace diffqr::host

@@ -1,0 +1,66 @@
+// Threads last for one call. With no pool, there is nothing for a fork to leave broken.
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#ifdef __linux__
+#include <sched.h>
+#endif
+
+#include "host.h"
+
+namespace diffqr::host {
+namespace {
+
+// Work enough to outweigh a thread's start several times.
+constexpr double kCostOfThread = 3e5;
+
+int default_threads() {
+  const char* chosen = std::getenv("OMP_NUM_THREADS");
+  if (chosen && std::atoi(chosen) > 0) return std::atoi(chosen);
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return std::max(1u, std::thread::hardware_concurrency());
+}
+
+struct alignas(64) Line {
+  char bytes[64];
+};
+
+}  // namespace
+
+void for_each_group(void (*work)(const void*, int64_t, void*), const void* arguments, int64_t count,
+                    double cost, size_t scratch_bytes, int threads) {
+  const double useful = std::min<double>(count, cost / kCostOfThread);
+  threads = useful < 2 ? 1 : std::min<double>(useful, threads > 0 ? threads : default_threads());
+  const size_t lines = scratch_bytes / sizeof(Line) + 1;
+  const std::unique_ptr<Line[]> scratch(new Line[lines * threads]);
+
+  // Work is taken in portions, so a thread that starts late or not at all holds nothing up.
+  const int64_t portion = std::max<int64_t>(1, count / (8 * threads));
+  std::atomic<int64_t> next{0};
+  const auto run = [&](int thread) {
+    for (int64_t first; (first = next.fetch_add(portion)) < count;) {
+      for (int64_t i = first; i < std::min(first + portion, count); ++i) {
+        work(arguments, i, &scratch[lines * thread]);
+      }
+    }
+  };
+  std::vector<std::thread> others;
+  others.reserve(threads - 1);
+  try {
+    for (int thread = 1; thread < threads; ++thread) others.emplace_back(run, thread);
+  } catch (const std::system_error&) {
+    // The threads that did start, and this one, take the rest.
+  }
+  run(0);
+  for (std::thread& other : others) other.join();
+}
+
+}  // namespace diffqr::host

@@ -1,0 +1,46 @@
+"""The CPU as a target: kernels built into the launcher, with one matrix in each SIMD lane."""
+
+import math
+from collections.abc import Sequence
+
+from ._kernel import ITEM_SIZE, Kernel
+from ._target import Limits, Target, launcher
+from .plans import host
+
+# The kernels are unblocked, so they win only while their matrices stay in the cache.
+_MOST_SCRATCH = 2**20  # bytes of one matrix in every lane; a common size of the L2
+_SCALAR_WORK = 2**14  # m n min(m, n) for a matrix that has a vector to itself
+
+
+class HostTarget(Target):
+    automatic = True
+    limits = Limits(multiprocessors=1, shared_bytes=0, cluster=1)
+    recipes = host.RECIPES
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        """By default it takes the widest instruction set that the processor has."""
+        super().__init__()
+        available = dict(launcher().instruction_sets())
+        self.instruction_set = instruction_set or next(iter(available))
+        self.lane_bytes = available[self.instruction_set]
+        self.description = f"CPU kernels, {self.instruction_set}"
+
+    def suits(self, name: str, dtype: str, shapes: Sequence[tuple[int, ...]]) -> bool:
+        """Whether the kernels beat LAPACK at op `name`, for inputs of these shapes."""
+        if name not in host.FASTER:
+            return False
+        batch = math.prod(shapes[0][:-2])
+        m, n = max((shape[-2:] for shape in shapes), key=math.prod)
+        real_size = ITEM_SIZE[dtype] // (2 if "complex" in dtype else 1)
+        lanes = self.lane_bytes // real_size
+        if m * n * lanes * ITEM_SIZE[dtype] > _MOST_SCRATCH:
+            return False
+        return 2 * batch >= lanes > 2 or m * n * min(m, n) <= _SCALAR_WORK
+
+    def build(self, kernel: Kernel) -> int:
+        op, dtype, width = kernel.name.split()
+        chosen = "scalar" if width == "scalar" else self.instruction_set
+        return launcher().host_kernel(chosen, op, launcher().Dtype[dtype])
+
+    def load(self, kernel: Kernel, built: int) -> int:
+        return built

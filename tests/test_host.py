@@ -1,0 +1,106 @@
+"""The CPU kernels, as the default route reaches them."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+import diffqr
+from diffqr import core
+from tests.core.machines import DTYPES, INSTRUCTION_SETS, assert_close, gaussian, machine, wide
+
+on_the_cpu = pytest.mark.libraries("numpy", "torch", "jax")
+once = pytest.mark.routes("portable")  # the tests choose their own route
+
+
+def counted(f):
+    """The result on the default route, and how many plans ran."""
+    before = core.run_count()
+    with diffqr.use_core("auto"):
+        result = f()
+    return result, core.run_count() - before
+
+
+@on_the_cpu
+@once
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("shape", [(37, 9, 6), (6, 9)], ids=str)
+def test_small_matrices_run_both_passes_in_the_core(lib, shape, dtype):
+    a = gaussian(shape, dtype) + 4 * np.eye(*shape[-2:], dtype=dtype)
+
+    def cotangents(q, r):
+        return gaussian(q.shape, dtype, 1), gaussian(r.shape, dtype, 2)
+
+    (q, r), runs = counted(lambda: lib.call(diffqr.qr, a))
+    expected = np.linalg.qr(wide(a))
+    assert_close(q, expected.Q, 32)
+    assert_close(r, expected.R, 32)
+    gradient, more_runs = counted(lambda: lib.qr_gradient(a, cotangents))
+    assert_close(gradient, lib.qr_gradient(wide(a), cotangents), 64)
+    assert (runs, more_runs) == (1, 2)
+
+
+@on_the_cpu
+@once
+def test_a_partly_broadcast_solve_runs_in_the_core(lib):
+    t = np.triu(gaussian((3, 1, 5, 5), "float64")) + 4 * np.eye(5)
+    b = gaussian((7, 5, 2), "float64")
+    x, runs = counted(lambda: lib.call(diffqr.solve_triangular, t, b, upper=True))
+    assert_close(x, scipy.linalg.solve_triangular(t, b), 16)
+    assert runs == 1
+
+
+@on_the_cpu
+@once
+def test_a_large_matrix_stays_with_lapack(lib):
+    a = gaussian((200, 150), "float64")
+    (q, r), runs = counted(lambda: lib.call(diffqr.qr, a))
+    assert_close(q @ r, a, 32)
+    assert runs == 0
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+@pytest.mark.parametrize("shape", [(1, 2), (4, 4), (7, 5), (3, 11)], ids=str)
+def test_a_matrix_does_not_depend_on_its_lane_or_its_neighbours(name, shape, dtype):
+    a = gaussian((35, *shape), dtype)
+    a[3], a[20, 0, 0] = np.nan, np.inf
+    together = machine(name, dtype).qr(a)
+    for i in (0, 2, 4, 17, 19, 21, 34):
+        for result, alone in zip(together, machine(name, dtype).qr(a[[i, i]]), strict=True):
+            np.testing.assert_array_equal(result[i], alone[1])
+    assert np.isnan(together[1][3]).any()
+
+
+def test_threads_change_no_bit_and_survive_a_fork():
+    script = """
+import hashlib, os, numpy as np, diffqr
+x = np.random.default_rng(0).standard_normal((20001, 6, 6))
+def digest(): return hashlib.sha256(diffqr.qr(x).Q).hexdigest()
+first = digest()
+if (child := os.fork()) == 0:
+    os._exit(digest() != first)
+assert os.waitpid(child, 0)[1] == 0 and diffqr.core.run_count() == 1
+print(first)
+"""
+    digests = {
+        subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | {"OMP_NUM_THREADS": n}, timeout=120
+        )
+        for n in ("1", "5")
+    }
+    assert len(digests) == 1
+
+
+@pytest.mark.libraries("jax", "jax-cuda")
+@once
+def test_an_exported_jax_program_needs_no_core(lib):
+    a = gaussian((20, 4, 4), "float64")
+    x, f = lib.asarray(a), lib.jax.jit(lambda x: diffqr.qr(x).R)
+    export = lib.jax.export.export(f, platforms=[lib.platform])
+    r, runs = counted(lambda: lib.to_numpy(export(x).call(x)))
+    assert_close(r, np.linalg.qr(a).R, 64)
+    assert runs == 0
