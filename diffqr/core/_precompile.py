@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ._kernel import Kernel
 from ._target import Limits, Target, build_threads
-from .steps import gemm, householder, maps, pullback, solve
+from .steps import add_rows, column_tasks, gemm, householder, maps, pivoted, pullback, solve
 
 
 def every_kernel(limits: Limits, dtype: str) -> list[Kernel]:
     """All that the planner can choose from."""
-    modules = gemm, householder, maps, pullback, solve
+    modules = add_rows, column_tasks, gemm, householder, maps, pivoted, pullback, solve
     return sorted({kernel for module in modules for kernel in module.kernels(limits, dtype)})
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from .._program import Program
 from .._view import View
 from ..steps import gemm, maps
-from . import pullback, qr, reflectors, triangular
+from . import pivoted, pullback, qr, reflectors, solvers, triangular, variants
 
 
 def matmul(
@@ -19,8 +19,13 @@ RECIPES: dict[str, Callable[..., None]] = {
     "gather": maps.gather,
     "geqrf": qr.geqrf,
     "householder_product": reflectors.householder_product,
+    "lstsq": solvers.lstsq,
     "matmul": matmul,
+    "ql": variants.ql,
     "qr": qr.qr,
+    "qr_pivoted": pivoted.qr_pivoted,
     "qr_pullback": pullback.qr_pullback,
+    "qr_stacked": variants.qr_stacked,
+    "solve": solvers.solve,
     "solve_triangular": triangular.solve_triangular,
 }
