@@ -47,10 +47,6 @@ class Backend(Library):
         """The library's common dtype; TypeError if it has none."""
         return self.xp.result_type(a, b)
 
-    def cast(self, x: Array, dtype: Any) -> Array:
-        """`x` in another dtype."""
-        return self.xp.astype(x, dtype)
-
     def broadcast(self, x: Array, shape: tuple[int, ...]) -> Array:
         """`x` with more or longer batch axes."""
         return self.xp.broadcast_to(x, shape)

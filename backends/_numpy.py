@@ -29,6 +29,14 @@ class NumpyBackend(NdarrayBackend):
             return super().apply(op, inputs, options, "never")
         return self.launch(target, op, inputs, options, stream=0)
 
+    def pivot_order(self, x: Array) -> Array:
+        from scipy.linalg import qr  # slow to import, and plain qr does without it
+
+        order = np.empty((*x.shape[:-2], x.shape[-1]), np.intp)
+        for index in np.ndindex(x.shape[:-2]):
+            order[index] = qr(x[index], mode="raw", pivoting=True, check_finite=False)[-1]
+        return order
+
     def solve_triangular(self, t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
         # BLAS takes a Python call per matrix, and the substitution a few per row.
         if math.prod(b.shape[:-2]) > 2 * t.shape[-1]:

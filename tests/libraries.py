@@ -12,6 +12,7 @@ from diffqr import core
 TORCH = ("torch", "torch-cuda")
 JAX = ("jax", "jax-cuda")
 AUTODIFF = TORCH + JAX
+EAGER = ("numpy", "strict", "cupy", *TORCH)  # JAX compiles each new shape, which is slow
 
 
 class Library:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-PAGES = ("guide.md", "structured.md", "autodiff.md")
+PAGES = ("guide.md", "family.md", "structured.md", "autodiff.md")
 GUIDE = "".join((Path(__file__).parents[1] / "docs" / page).read_text() for page in PAGES)
 EXAMPLES = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 

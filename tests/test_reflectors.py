@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import diffqr
-from tests.libraries import AUTODIFF
 from tests.references import PROBLEMS, adjoint, assert_close, gaussian, lapack_qr, problem_id, widen
 
 
@@ -90,18 +89,3 @@ def test_empty_reflectors(lib):
     assert lib.call(diffqr.householder_product, h, tau).shape == (2, 3, 0)
     c = gaussian((2, 3, 2))
     np.testing.assert_array_equal(lib.call(diffqr.apply_q, h, tau, c), c)
-
-
-@pytest.mark.libraries(*AUTODIFF)
-@pytest.mark.routes("portable")
-@pytest.mark.parametrize("name", ["geqrf", "householder_product", "apply_q"])
-def test_derivatives_raise_rather_than_vanish(lib, name):
-    h, tau = map(lib.asarray, lapack_geqrf(gaussian((5, 3))))
-    others = {"geqrf": (), "householder_product": (tau,), "apply_q": (tau, h)}[name]
-
-    def loss(s):
-        return getattr(diffqr, name)(s * h, *others)[0].sum()
-
-    for derivative in (lib.forward, lib.reverse):
-        with pytest.raises(NotImplementedError, match=f"{name}: its derivative"):
-            derivative(loss)(lib.asarray(1.0))

@@ -245,6 +245,15 @@ OPERATORS = {
     "matmul": ([(3, 2), (3, 4)], (True, False)),
     "qr_pullback": ([(3, 3), (3, 3), (3, 3), None], (None,)),
     "qr_pushforward": ([(3, 3), (3, 3), (3, 3)], (None,)),
+    "ql": ([(5, 3)], ("reduced", False, None)),
+    "ql_r": ([(3, 5)], ("r", True, None)),
+    "qr_pivoted": ([(2, 5, 3)], ("reduced", False, None)),
+    "qr_pivoted_r": ([(3, 5)], ("r", False, None)),
+    "qr_stacked": ([(3, 3), (2, 3)], ("reduced", False, None)),
+    "qr_stacked_r": ([(3, 3), (2, 3)], ("r", False, None)),
+    "solve": ([(3, 3), (3, 2)], (True,)),
+    "lstsq": ([(5, 3), (5, 2)], (None, False)),
+    "slogdet": ([(3, 3), (3, 3), (3,)], ()),
 }
 
 
@@ -264,10 +273,7 @@ def test_opcheck_in_the_core(lib, name):
 def opcheck(lib, name):
     shapes, options = OPERATORS[name.removesuffix("_conj")]
     diffqr.qr(lib.asarray(np.eye(2)))  # the operators exist once a tensor has been seen
-    inputs = [
-        shape and lib.asarray(gaussian(shape)).requires_grad_(diffqr.ops.OPS[name].differentiable)
-        for shape in shapes
-    ]
+    inputs = [shape and lib.asarray(gaussian(shape)).requires_grad_() for shape in shapes]
     route = "always" if lib.uses_core else "never"
     results = torch.library.opcheck(getattr(torch.ops.diffqr, name), (*inputs, *options, route))
     assert set(results.values()) == {"SUCCESS"}

@@ -1,5 +1,6 @@
 """JAX as a backend: its dtypes, its dense routines, and its place in the route."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -34,6 +35,9 @@ class JaxBackend(Backend):
             op, inputs = op.conjugate_of, (jnp.conj(inputs[0]),)
         present = tuple(x is not None for x in inputs)
         return Call(self, op, options, route, present).bind(*pick(present, inputs))
+
+    def repeat(self, count: int, step: Callable[[Any, Arrays], Arrays], state: Arrays) -> Arrays:
+        return jax.lax.fori_loop(0, count, step, state)
 
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)

@@ -163,7 +163,6 @@ def _value_jvp(operands: Arrays, tangents: Arrays, *, step: Call) -> Any:
         results = _value_jvp(operands, tangents, step=replace(step, op=other, options=options))
         return tuple(values[-len(op.outputs) :] for values in results)
     if op.rules is None:
-        op.require_derivative()
         return _jvp_by_formula(operands, tangents, step=step)
     outputs = step.bind(*operands)
     saved = op.select(op.rules.saved, merge(step.present, operands), outputs)

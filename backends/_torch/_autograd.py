@@ -146,7 +146,6 @@ class Call(Step):
         return call, call.save(inputs, call.apply(inputs))
 
     def _portable(self) -> Formula:
-        self.op.require_derivative()
         scope = Scope(self.library)
         return Formula(lambda *inputs: self.op.portable(scope, *inputs, *self.options))
 

@@ -36,6 +36,9 @@ class TorchBackend(Backend):
     def default_float(self, x: Tensor) -> torch.dtype:
         return torch.get_default_dtype()
 
+    def index_dtype(self, x: Tensor) -> torch.dtype:
+        return torch.int64
+
     def promote_types(self, a: torch.dtype, b: torch.dtype) -> torch.dtype:
         try:
             return torch.promote_types(a, b)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from diffqr.backends import current_route, find_backend
 from diffqr.frontend._form import Form, Stored, dense
-from diffqr.ops import CONJUGATED, Array, Arrays, Op, Options
+from diffqr.ops import CONJUGATED, Array, Arrays, Op, Options, Scope
 
 if TYPE_CHECKING:
     from diffqr.backends._backend import Backend
@@ -119,6 +119,14 @@ class Operands:
                 f"got {tuple(x.shape)}.{remedy}"
             )
 
+    def require_countable_columns(self) -> None:
+        """Raise unless the working precision holds the number of each column, as pivoting needs."""
+        x = self.arrays[0]
+        if x.shape[-1] > 2**24 and self.backend.precisions[x.dtype] in ("float32", "complex64"):
+            raise self.misfit(
+                "single precision pivots at most 2^24 columns", "Cast to double precision."
+            )
+
     def misfit(self, requirement: str, remedy: str = "") -> ValueError:
         """The error for shapes that do not fit together."""
         shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in self._given())
@@ -149,9 +157,21 @@ class Operands:
             common.append(j if i == 1 else i)
         return tuple(common)
 
+    def scope(self) -> Scope:
+        """The library and the current route, for a function that runs several ops."""
+        return Scope(self.backend, current_route())
+
+    def run(self, op: Op, options: Options = ()) -> Arrays:
+        """Run `op` on the current route. Its outputs are in the working precision."""
+        return self.backend.apply(op, tuple(self.arrays), options, current_route())
+
+    def result(self, y: Array) -> Array:
+        """`y` in the dtype of the results."""
+        return y if self.dtype is None else self.backend.cast(y, self.dtype)
+
     def apply(self, op: Op, options: Options = ()) -> Arrays:
-        """Run `op` on the current route, and give its outputs the dtype of the results."""
-        outputs = self.backend.apply(op, tuple(self.arrays), options, current_route())
+        """`run`, with the outputs as results."""
+        outputs = self.run(op, options)
         if self.dtype is None:
             return outputs
         return tuple([self.backend.cast(y, self.dtype) for y in outputs])

@@ -1,7 +1,7 @@
 """Checking keyword options, which ops take as plain Python values."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -20,10 +20,34 @@ def flag(function: str, name: str, value: Any) -> bool:
     raise ValueError(f"{function}: {name} must be True or False, got {value!r}.")
 
 
-def tolerance(function: str, name: str, value: Any) -> float | None:
-    """`value` as a float, if it is a finite number that is not negative; or None."""
-    if value is None:
-        return None
+def integer(function: str, name: str, value: Any) -> int:
+    """`value` as an int, if it is Python's or NumPy's."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    raise ValueError(f"{function}: {name} must be an integer, got {value!r}.")
+
+
+def amount(function: str, name: str, value: Any, alternative: str = "an array") -> float:
+    """`value` as a float, if it is a finite number that is not negative."""
     if isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf:
         return float(value)
-    raise ValueError(f"{function}: {name} must be None or a finite number >= 0, got {value!r}.")
+    raise ValueError(
+        f"{function}: {name} must be {alternative} or a finite number >= 0, got {value!r}."
+    )
+
+
+def tolerance(function: str, name: str, value: Any) -> float | None:
+    """An `amount`, or None."""
+    return None if value is None else amount(function, name, value, "None")
+
+
+def factor_options(
+    function: str, mode: Any, positive: Any, rtol: Any, alone: str = "r"
+) -> tuple[str, bool, float | None]:
+    """The options of a factorisation. Ops call the mode for the triangle `alone` "r"."""
+    mode = choice(function, "mode", mode, ("reduced", "complete", alone))
+    return (
+        "r" if mode == alone else mode,
+        flag(function, "positive", positive),
+        tolerance(function, "rtol", rtol),
+    )

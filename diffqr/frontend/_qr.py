@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, overload
 
 from diffqr import ops
 from diffqr.frontend._operands import Operands, apply_in_place
-from diffqr.frontend._options import choice, flag, tolerance
+from diffqr.frontend._options import factor_options, tolerance
 from diffqr.frontend._structured import Diagonal, Structured
 from diffqr.ops import Array
 
@@ -72,13 +72,9 @@ def qr(
     array([[5., 9.],
            [0., 3.]])
     """
-    options = (
-        choice("qr", "mode", mode, ("reduced", "complete", "r")),
-        flag("qr", "positive", positive),
-        tolerance("qr", "rtol", rtol),
-    )
+    options = factor_options("qr", mode, positive, rtol)
     if isinstance(x, Structured):
-        factors = _structured_qr(ops.QR_R if mode == "r" else ops.QR, x, options)
+        factors = structured_qr("qr", ops.QR_R if mode == "r" else ops.QR, x, options)
         return factors[0] if mode == "r" else QRResult(*factors)
     operands = Operands("qr", ("x",), (x,))
     operands.require_matrix(0)
@@ -87,15 +83,16 @@ def qr(
     return QRResult(*operands.apply(ops.QR, options))
 
 
-def _structured_qr(op: ops.Op, x: Structured, options: ops.Options) -> ops.Arrays:
+def structured_qr(function: str, op: ops.Op, x: Structured, options: ops.Options) -> ops.Arrays:
+    """The factors by `qr` or `qr_r`. Those of a `Diagonal` are `Diagonal`."""
     if not isinstance(x, Diagonal):
-        return apply_in_place("qr", op, x, options)
+        return apply_in_place(function, op, x, options)
     # No reflector mixes rows, so each entry factors as a 1 x 1 matrix.
-    factors = Operands("qr", ("x",), (x.data[..., None, None],)).apply(op, options)
+    factors = Operands(function, ("x",), (x.data[..., None, None],)).apply(op, options)
     return tuple([Diagonal(y[..., 0, 0]) for y in factors])
 
 
-def _require_factors(operands: Operands) -> tuple[int, int, int]:
+def require_factors(operands: Operands) -> tuple[int, int, int]:
     """The m, p and n of the first two operands, which must be shaped like factors."""
     for index, x in enumerate(operands.arrays):
         if x is not None:
@@ -149,7 +146,7 @@ def qr_pullback(
     """
     op, options = ops.QR_PULLBACK, (tolerance("qr_pullback", "rtol", rtol),)
     operands = Operands("qr_pullback", op.inputs, (q, r, q_bar, r_bar), op.optional)
-    m, p, n = _require_factors(operands)
+    m, p, n = require_factors(operands)
     for x, shape in zip(operands.arrays[2:], ((m, p), (p, n)), strict=True):
         if x is not None and tuple(x.shape[-2:]) != shape:
             raise operands.misfit("q_bar and r_bar must be shaped like q and r")
@@ -186,7 +183,7 @@ def qr_pushforward(q: Array, r: Array, dx: Array, /, *, rtol: float | None = Non
     """
     op, options = ops.QR_PUSHFORWARD, (tolerance("qr_pushforward", "rtol", rtol),)
     operands = Operands("qr_pushforward", op.inputs, (q, r, dx))
-    m, _, n = _require_factors(operands)
+    m, _, n = require_factors(operands)
     if tuple(operands.arrays[2].shape[-2:]) != (m, n):
         raise operands.misfit("dx must be shaped like q @ r")
     operands.broadcast((2, 2, 2))

@@ -34,7 +34,8 @@ def geqrf(x: Array, /) -> GeqrfResult:
 
     Notes
     -----
-    Asking for its derivative raises `NotImplementedError`.
+    Derivatives of every order are exact where the first ``min(m, n)`` columns are independent.
+    The packed form jumps where a column is already zero below its diagonal; there they are finite.
 
     Examples
     --------
@@ -76,7 +77,7 @@ def householder_product(h: Array, tau: Array, /) -> Array:
 
     Notes
     -----
-    Asking for its derivative raises `NotImplementedError`.
+    Derivatives of every order exist for any `h` and `tau`, zeros included.
 
     Examples
     --------
@@ -114,7 +115,7 @@ def apply_q(
 
     Notes
     -----
-    Asking for its derivative raises `NotImplementedError`.
+    Derivatives of every order exist for any `h` and `tau`, zeros included.
 
     Examples
     --------

@@ -2,12 +2,16 @@
 
 from diffqr.ops._conjugate import CONJUGATED
 from diffqr.ops._library import Library
+from diffqr.ops._lstsq import LSTSQ
 from diffqr.ops._matmul import MATMUL
+from diffqr.ops._matrices import identity, indices, pad_rows, zeros
 from diffqr.ops._op import Array, Arrays, Op, Options, Rules, Scope, Shape
 from diffqr.ops._qr import QR, QR_R
 from diffqr.ops._qr_rules import QR_PULLBACK, QR_PUSHFORWARD
 from diffqr.ops._reflectors import APPLY_Q, GEQRF, HOUSEHOLDER_PRODUCT
+from diffqr.ops._solve import SLOGDET, SOLVE
 from diffqr.ops._triangular import SOLVE_TRIANGULAR
+from diffqr.ops._variants import QL, QL_R, QR_PIVOTED, QR_PIVOTED_R, QR_STACKED, QR_STACKED_R
 
 # The adapters register every op listed here.
 OPS = {
@@ -16,11 +20,20 @@ OPS = {
         APPLY_Q,
         GEQRF,
         HOUSEHOLDER_PRODUCT,
+        LSTSQ,
         MATMUL,
+        QL,
+        QL_R,
         QR,
+        QR_PIVOTED,
+        QR_PIVOTED_R,
         QR_PULLBACK,
         QR_PUSHFORWARD,
         QR_R,
+        QR_STACKED,
+        QR_STACKED_R,
+        SLOGDET,
+        SOLVE,
         SOLVE_TRIANGULAR,
         *CONJUGATED.values(),
     )
@@ -31,12 +44,21 @@ __all__ = [
     "CONJUGATED",
     "GEQRF",
     "HOUSEHOLDER_PRODUCT",
+    "LSTSQ",
     "MATMUL",
     "OPS",
+    "QL",
+    "QL_R",
     "QR",
+    "QR_PIVOTED",
+    "QR_PIVOTED_R",
     "QR_PULLBACK",
     "QR_PUSHFORWARD",
     "QR_R",
+    "QR_STACKED",
+    "QR_STACKED_R",
+    "SLOGDET",
+    "SOLVE",
     "SOLVE_TRIANGULAR",
     "Array",
     "Arrays",
@@ -46,4 +68,8 @@ __all__ = [
     "Rules",
     "Scope",
     "Shape",
+    "identity",
+    "indices",
+    "pad_rows",
+    "zeros",
 ]

@@ -1,4 +1,4 @@
-"""The two LAPACK routines that the Array API lacks, for libraries without their own."""
+"""The LAPACK routines that the Array API lacks, for libraries without their own."""
 
 from typing import Any
 
@@ -48,3 +48,33 @@ def _reflector(xp: Any, column: Array) -> Arrays:
     tau = xp.where(absent, 0.0, (beta - alpha) / beta)
     tail = xp.where(absent, 0.0, tail / (alpha - beta))
     return xp.where(absent, alpha, beta) * scale, tail, tau
+
+
+def pivot_order(library: Any, x: Array) -> Array:
+    """The column order of LAPACK's geqp3, by steps of fixed shape that move no column."""
+    xp, (m, n) = library.xp, x.shape[-2:]
+    scales = column_scales(xp, x)
+    x = x * (1 / scales)
+    if m > n:  # R has the same norms at every step
+        (x,) = library.qr(x, "r")
+    rows = xp.arange(min(m, n), device=library.device(x))[:, None]
+
+    def step(j: Any, state: Arrays) -> Arrays:
+        work, places = state  # the rows before j are zero
+        norms = xp.linalg.vector_norm(work, axis=-2, keepdims=True)
+        sizes = xp.where(places >= j, norms * scales, -1.0)
+        largest = sizes == xp.max(sizes, axis=-1, keepdims=True)
+        place = xp.min(xp.where(largest, places, n - 1), axis=-1, keepdims=True)
+        chosen = places == place
+        norm = xp.sum(xp.where(chosen, norms, 0.0), axis=-1, keepdims=True)
+        column = xp.sum(xp.where(chosen, work, 0.0), axis=-1, keepdims=True)
+        column = column * xp.where(norm == 0, 0.0, 1 / norm)
+        alpha = xp.sum(xp.where(rows == j, column, 0.0), axis=-2, keepdims=True)
+        v = xp.where(rows == j, alpha + xp.where(alpha == 0, 1.0, xp.sign(alpha)), column)
+        work = work - v * (library.matmul(adjoint(xp, v), work) / (1 + xp.abs(alpha)))
+        return xp.where(rows > j, work, 0.0), xp.where(
+            chosen, j, xp.where(places == j, place, places)
+        )
+
+    places = xp.broadcast_to(xp.arange(n, device=library.device(x)), scales.shape)
+    return xp.argsort(library.repeat(min(m, n), step, (x, places))[1][..., 0, :], axis=-1)

@@ -1,9 +1,10 @@
 """What the formulas ask of an array library."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
-from diffqr.ops._fallbacks import householder_qr, substitute
+from diffqr.ops._fallbacks import householder_qr, pivot_order, substitute
 from diffqr.ops._op import Array, Arrays, Op, Options
 
 
@@ -25,6 +26,21 @@ class Library(ABC):
         """The `device` argument that creates an array beside `x`."""
         return x.device
 
+    def index_dtype(self, x: Array) -> Any:
+        """The dtype of indices on the device of `x`."""
+        info = self.xp.__array_namespace_info__()
+        return info.default_dtypes(device=self.device(x))["indexing"]
+
+    def cast(self, x: Array, dtype: Any) -> Array:
+        """`x` in another dtype."""
+        return self.xp.astype(x, dtype)
+
+    def repeat(self, count: int, step: Callable[[Any, Arrays], Arrays], state: Arrays) -> Arrays:
+        """Replace `state` by ``step(j, state)`` for j below `count`. Its shapes do not change."""
+        for j in range(count):
+            state = step(j, state)
+        return state
+
     def stop_gradient(self, x: Array) -> Array:
         """The value of `x`, as a constant."""
         return x
@@ -42,6 +58,10 @@ class Library(ABC):
     def geqrf(self, x: Array) -> Arrays:
         """``(h, tau)``, as LAPACK defines them."""
         return householder_qr(self.xp, x)
+
+    def pivot_order(self, x: Array) -> Array:
+        """The indices of the columns, in the order that LAPACK's geqp3 takes them."""
+        return pivot_order(self, x)
 
     def solve_triangular(self, t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
         """The x of ``t @ x = b``, reading only the triangle of `t`."""

@@ -33,6 +33,27 @@ def pad_columns(scope: Scope, x: Array, n: int) -> Array:
     return scope.xp.concat([x, zeros(scope, (*x.shape[:-1], n - x.shape[-1]), x)], axis=-1)
 
 
+def pad_rows(scope: Scope, x: Array, m: int) -> Array:
+    """`x`, lengthened with zeros to `m` rows."""
+    if x.shape[-2] == m:
+        return x
+    below = zeros(scope, (*x.shape[:-2], m - x.shape[-2], x.shape[-1]), x)
+    return scope.xp.concat([x, below], axis=-2)
+
+
+# torch's batched gradients cannot take a slice of everything, or a view of a diagonal.
+
+
+def leading(x: Array, m: int, n: int) -> Array:
+    """The first `m` rows and `n` columns."""
+    return x if tuple(x.shape[-2:]) == (m, n) else x[..., :m, :n]
+
+
+def diagonal(xp: Any, x: Array) -> Array:
+    """The diagonal of square matrices."""
+    return xp.sum(xp.triu(xp.tril(x)), axis=-1)
+
+
 def column_scales(xp: Any, x: Array) -> Array:
     """For each column, a power of two near its largest magnitude; shape (..., 1, n)."""
     size = xp.max(xp.abs(x), axis=-2, keepdims=True)
@@ -43,3 +64,21 @@ def column_scales(xp: Any, x: Array) -> Array:
     size = xp.minimum(size, xp.full_like(size, float(info.max) / 8))
     # The spacing of floats is exactly a power of two, which a device's exp2 need not return.
     return (xp.nextafter(size, 2 * size) - size) * (1 / eps)
+
+
+def indices(scope: Scope, x: Array) -> Array:
+    """The whole numbers that an op gave in its own dtype, as integers."""
+    library = scope.library
+    return library.cast(scope.xp.real(library.stop_gradient(x)), library.index_dtype(x))
+
+
+def take_columns(xp: Any, x: Array, order: Array) -> Array:
+    """``x[:, order]`` for each matrix and its own order."""
+    order = xp.broadcast_to(order[..., None, :], (*x.shape[:-1], order.shape[-1]))
+    return xp.take_along_axis(x, order, axis=-1)
+
+
+def total(*terms: Array) -> Array:
+    """The sum of the terms that are not None; None if all are."""
+    present = [x for x in terms if x is not None]
+    return sum(present[1:], present[0]) if present else None

@@ -62,8 +62,6 @@ class Op:
     stand_in
         ``(*options)``, giving an op and its options. That op takes the same inputs, its last
         outputs are this one's, and its first are what the rules need besides.
-    differentiable
-        If false, asking for a derivative raises.
     linear
         The inputs in which the op is linear, jointly.
     conjugate_of
@@ -81,7 +79,6 @@ class Op:
     plan_options: Callable[..., Mapping[str, Any]] | None = None
     rules: Rules | None = None
     stand_in: Callable[..., tuple[Op, Options]] | None = None
-    differentiable: bool = True
     linear: tuple[str, ...] = ()
     conjugate_of: Op | None = None
 
@@ -92,14 +89,6 @@ class Op:
         """Pick inputs and outputs of one call by name."""
         values = dict(zip(self.inputs + self.outputs, (*inputs, *outputs), strict=True))
         return tuple(values[name] for name in names)
-
-    def require_derivative(self) -> None:
-        """Raise if the op has no derivative."""
-        if not self.differentiable:
-            raise NotImplementedError(
-                f"{self.conjugate_of or self}: its derivative is not implemented. "
-                "Differentiate diffqr.qr instead, or stop the gradient of the inputs."
-            )
 
 
 class Scope:

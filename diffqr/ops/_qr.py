@@ -101,6 +101,7 @@ def _pullback(
 
 
 _OPTIONS = {"mode": str, "positive": bool, "rtol": float | None}
+QR_RULES = Rules(("q", "r"), _pushforward, _pullback)
 
 QR = Op(
     name="qr",
@@ -111,7 +112,7 @@ QR = Op(
     portable=_portable,
     plan="qr",
     plan_options=_plan,
-    rules=Rules(("q", "r"), _pushforward, _pullback),
+    rules=QR_RULES,
 )
 
 # Mode "r". Its rules need the Q that belongs to this very R, which at deficient rank a second

@@ -11,10 +11,11 @@ from diffqr.ops._matrices import adjoint, identity, is_empty, pad_columns, zeros
 from diffqr.ops._op import Array, Arrays, Op, Scope, Shape
 from diffqr.ops._triangular import solve_triangular
 
-_EPS = {"float32": 2.0**-23, "complex64": 2.0**-23, "float64": 2.0**-52, "complex128": 2.0**-52}
+EPS = {"float32": 2.0**-23, "complex64": 2.0**-23, "float64": 2.0**-52, "complex128": 2.0**-52}
 
 
-def _threshold(rtol: float | None, k: int, eps: float) -> float:
+def threshold(rtol: float | None, k: int, eps: float) -> float:
+    """`rtol`, or its default for k pivots."""
     return max(32.0, 8 * k**0.5) * eps if rtol is None else rtol
 
 
@@ -29,7 +30,7 @@ def _dead_pivots(scope: Scope, r: Array, rtol: float | None) -> Array:
     square = size[..., :k]
     row_maxima = xp.broadcast_to(xp.max(size, axis=-1, keepdims=True), square.shape)
     reference = xp.minimum(xp.max(square, axis=-2), xp.max(xp.tril(row_maxima), axis=-2))
-    rtol = _threshold(rtol, k, float(xp.finfo(size.dtype).eps))
+    rtol = threshold(rtol, k, float(xp.finfo(size.dtype).eps))
     return xp.linalg.diagonal(square) <= rtol * reference
 
 
@@ -82,7 +83,7 @@ def _pullback(
 
 
 def _pullback_plan(dtype: str, shapes: tuple[Shape, ...], rtol: float | None) -> dict[str, Any]:
-    return {"rtol": _threshold(rtol, min(shapes[1][-2:]), _EPS[dtype])}
+    return {"rtol": threshold(rtol, min(shapes[1][-2:]), EPS[dtype])}
 
 
 def _pushforward(scope: Scope, q: Array, r: Array, dx: Array, rtol: float | None) -> Arrays:

@@ -1,8 +1,21 @@
 """Householder reflectors: making them, applying them, and multiplying them out."""
 
+from typing import Any
+
 from diffqr.ops._matmul import matmul
-from diffqr.ops._matrices import column_scales, identity, is_empty, zeros
-from diffqr.ops._op import Array, Arrays, Op, Scope, Shape
+from diffqr.ops._matrices import (
+    column_scales,
+    diagonal,
+    identity,
+    is_empty,
+    leading,
+    pad_columns,
+    pad_rows,
+    total,
+    zeros,
+)
+from diffqr.ops._op import Array, Arrays, Op, Rules, Scope, Shape
+from diffqr.ops._qr_rules import QR_PULLBACK, QR_PUSHFORWARD
 from diffqr.ops._triangular import solve_triangular
 
 # Reflectors per block. The work is in products this wide, and a traced program unrolls the blocks.
@@ -59,6 +72,62 @@ def _householder_product(scope: Scope, h: Array, tau: Array) -> Arrays:
     return _apply_q(scope, h, tau, columns, left=True, adjoint=False)
 
 
+def _unpack(scope: Scope, h: Array, tau: Array) -> Arrays:
+    """Q, R, V, and the upper triangle U of ``I - Q = V U``, whose diagonal is tau.
+
+    Where a reflector is absent, U gets a one in place of its zero pivot.
+    """
+    xp, m, k = scope.xp, h.shape[-2], tau.shape[-1]
+    (q,) = scope.apply(HOUSEHOLDER_PRODUCT, (h[..., :k], tau))
+    v, unit = xp.tril(h[..., :k], k=-1) + identity(scope, m, k, h), identity(scope, k, k, h)
+    u = solve_triangular(
+        scope, v[..., :k, :], unit - q[..., :k, :], upper=False, unit_diagonal=True
+    )
+    u = xp.triu(u, k=1) + unit * xp.where(tau == 0, 1.0, tau)[..., None]
+    return q, xp.triu(h[..., :k, :]), v, u
+
+
+def _tails(scope: Scope, x: Array, tau: Array) -> Array:
+    """The part of `x` where the reflectors that are present have their tails."""
+    return scope.xp.where(
+        (tau == 0)[..., None, :], 0.0, scope.xp.tril(leading(x, x.shape[-2], tau.shape[-1]), k=-1)
+    )
+
+
+def _geqrf_pushforward(scope: Scope, saved: Arrays, tangents: Arrays) -> Arrays:
+    # I - Q = V U is an LU factorisation. With Y = -dQ U^-1 and C the top square of V^-1 Y,
+    #     dV = Y - V triu(C)        dtau = diag(C) tau
+    xp, (h, tau) = scope.xp, saved
+    (m, n), k = h.shape[-2:], tau.shape[-1]
+    q, r, v, u = _unpack(scope, h, tau)
+    dq, dr = scope.apply(QR_PUSHFORWARD, (q, r, *tangents), (None,))
+    y = solve_triangular(scope, u, -dq, left=False)
+    c = solve_triangular(scope, v[..., :k, :], leading(y, k, k), upper=False, unit_diagonal=True)
+    dv = _tails(scope, y - matmul(scope, v, xp.triu(c)), tau)
+    dh = pad_columns(scope, dv, n) + pad_rows(scope, xp.triu(dr), m)
+    return dh, diagonal(xp, c) * tau
+
+
+def _geqrf_pullback(scope: Scope, saved: Arrays, cotangents: Arrays, wanted: Any) -> Arrays:
+    # The transpose of the above:
+    #     Cbar = diag(taubar conj(tau)) - triu(V^H Vbar)        Qbar = -(Vbar + V^-H Cbar) U^-H
+    xp, (h, tau), (h_bar, tau_bar) = scope.xp, saved, cotangents
+    m, k = h.shape[-2], tau.shape[-1]
+    q, r, v, u = _unpack(scope, h, tau)
+    r_bar = v_bar = c_bar = None
+    if h_bar is not None:
+        r_bar, v_bar = xp.triu(leading(h_bar, k, h.shape[-1])), _tails(scope, h_bar, tau)
+        c_bar = -xp.triu(matmul(scope, v, v_bar, adjoint_a=True))
+    if tau_bar is not None:
+        c_bar = total(c_bar, identity(scope, k, k, h) * (tau_bar * xp.conj(tau))[..., None])
+    top = solve_triangular(
+        scope, v[..., :k, :], c_bar, upper=False, unit_diagonal=True, adjoint=True
+    )
+    y_bar = total(v_bar, pad_rows(scope, top, m))
+    q_bar = solve_triangular(scope, u, -y_bar, left=False, adjoint=True)
+    return scope.apply(QR_PULLBACK, (q, r, q_bar, r_bar), (None,))
+
+
 GEQRF = Op(
     name="geqrf",
     inputs=("x",),
@@ -66,7 +135,7 @@ GEQRF = Op(
     shapes=_geqrf_shapes,
     portable=_geqrf,
     plan="geqrf",
-    differentiable=False,
+    rules=Rules(("h", "tau"), _geqrf_pushforward, _geqrf_pullback),
 )
 
 HOUSEHOLDER_PRODUCT = Op(
@@ -76,7 +145,6 @@ HOUSEHOLDER_PRODUCT = Op(
     shapes=lambda h, tau: (h,),
     portable=_householder_product,
     plan="householder_product",
-    differentiable=False,
 )
 
 APPLY_Q = Op(
@@ -87,5 +155,4 @@ APPLY_Q = Op(
     shapes=lambda h, tau, c, left, adjoint: (c,),
     portable=_apply_q,
     plan="apply_q",
-    differentiable=False,
 )

@@ -300,7 +300,6 @@ def test_bad_input_gets_the_same_error_everywhere(lib):
         (TypeError, "primals must be a tuple", lambda: diffqr.jvp(total, x, x)),
         (TypeError, "tangents must be a tuple", lambda: diffqr.jvp(total, (x,), (x, x))),
         (TypeError, "real and imaginary", lambda: diffqr.jacobian(lambda z: z)(x * 1j)),
-        (NotImplementedError, "geqrf", lambda: diffqr.jacobian(diffqr.geqrf)(x[:, None])),
     ]:
         with pytest.raises(error, match=message):
             call()

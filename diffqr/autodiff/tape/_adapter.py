@@ -36,11 +36,9 @@ class TapeBackend(Backend):
         return self.recorder.lift(_bare(x))
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
-        if op.rules is None and any(isinstance(x, TapeArray) and x.traced for x in inputs):
-            op.require_derivative()
-            if op.stand_in is not None:
-                other, options = op.stand_in(*options)
-                return self.apply(other, inputs, options, route)[-len(op.outputs) :]
+        if op.stand_in is not None and any(isinstance(x, TapeArray) and x.traced for x in inputs):
+            other, options = op.stand_in(*options)
+            return self.apply(other, inputs, options, route)[-len(op.outputs) :]
         states = [x.state if isinstance(x, TapeArray) else x for x in inputs]
         outputs = bind(_Call(self, op, options, route), states, (), {})
         return tuple(map(self.recorder.array_type, outputs))

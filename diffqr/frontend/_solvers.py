@@ -1,0 +1,205 @@
+"""Linear systems, least squares and determinants."""
+
+from numbers import Number
+from typing import NamedTuple
+
+from diffqr import ops
+from diffqr.frontend._form import is_complex
+from diffqr.frontend._operands import Operands
+from diffqr.frontend._options import amount, flag, tolerance
+from diffqr.frontend._structured import Diagonal, Triangular
+from diffqr.frontend._triangular import solve_triangular
+from diffqr.ops import Array, Arrays, Options
+
+
+class LstsqResult(NamedTuple):
+    """The solution, the squared norm of each residual, and the rank."""
+
+    solution: Array
+    residuals: Array
+    rank: Array
+
+
+class SlogdetResult(NamedTuple):
+    """The determinant is ``sign * exp(logabsdet)``."""
+
+    sign: Array
+    logabsdet: Array
+
+
+def _require_square(operands: Operands) -> None:
+    operands.require_matrix(0)
+    m, n = operands.arrays[0].shape[-2:]
+    if m != n:
+        remedy = "For other shapes, use lstsq." if operands.function == "solve" else ""
+        raise operands.misfit(f"{operands.names[0]} must be square", remedy)
+
+
+def _make_system(operands: Operands) -> bool:
+    """Check a and b, and make matrices of b and of any damping. True if b was a vector."""
+    operands.require_matrix(0)
+    a, b = operands.arrays[:2]
+    is_vector = b.ndim == 1
+    if b.ndim == 0 or b.shape[-1 if is_vector else -2] != a.shape[-2]:
+        raise operands.misfit(
+            "for a of shape (..., m, n), b must be (..., m, l) or (m,)",
+            "For a stack of vectors, pass b[..., None].",
+        )
+    damping = [x[..., None, None] for x in operands.arrays[2:]]
+    operands.arrays = [a, b[:, None] if is_vector else b, *damping]
+    operands.broadcast([2] * len(operands.arrays))
+    return is_vector
+
+
+def solve(a: Array, b: Array, /) -> Array:
+    """Solve ``a @ x = b`` by QR.
+
+    Parameters
+    ----------
+    a : array, shape (..., n, n)
+        A `Diagonal` or a `Triangular` goes to `solve_triangular`.
+    b : array, shape (..., n, l) or (n,)
+        It is a vector only if it has exactly one axis.
+
+    Returns
+    -------
+    x : array shaped like `b`, with the batch axes of both
+
+    Notes
+    -----
+    An exactly zero pivot gives inf or NaN in that system's solution, and another singular system
+    may give huge values. Neither raises. Elsewhere derivatives of every order exist.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> diffqr.solve(np.array([[0.0, 2.0], [4.0, 0.0]]), np.array([2.0, 8.0]))
+    array([2., 1.])
+    """
+    if isinstance(a, Diagonal | Triangular):
+        return solve_triangular(a, b)
+    operands = Operands("solve", ("a", "b"), (a, b))
+    _require_square(operands)
+    is_vector = _make_system(operands)
+    (x,) = operands.apply(ops.SOLVE, (False,))
+    return x[..., 0] if is_vector else x
+
+
+def _damped(operands: Operands, damp: Array, options: Options) -> Arrays:
+    """The outputs of the op for the damped system, with the residuals of the original."""
+    scope, (a, b) = operands.scope(), operands.arrays[:2]
+    xp, (*batch, m, n), k = scope.xp, a.shape, min(a.shape[-2:])
+    ridge = xp.broadcast_to(ops.identity(scope, k, k, a) * damp, (*batch, k, k))
+    if m < n:  # the shortest (x, y) with a x + damp y = b, which keeps the system small
+        system = xp.concat([a, ridge], axis=-1), b
+    else:
+        system = xp.concat([a, ridge], axis=-2), ops.pad_rows(scope, b, m + n)
+    x, _, rank = scope.apply(ops.LSTSQ, system, options)
+    x = x[..., :n, :]
+    misses = scope.apply(ops.MATMUL, (a, x), (False, False))[0] - b
+    # abs would lose the second derivative at a zero.
+    parts = (xp.real(misses), xp.imag(misses)) if is_complex(misses) else (misses,)
+    return x, sum([xp.sum(part * part, axis=-2) for part in parts]), rank
+
+
+def lstsq(
+    a: Array,
+    b: Array,
+    /,
+    *,
+    damp: float | Array = 0.0,
+    rtol: float | None = None,
+    assume_full_rank: bool = False,
+) -> LstsqResult:
+    """Find the shortest x that minimises ``|a @ x - b|^2 + damp^2 |x|^2``.
+
+    Parameters
+    ----------
+    a : array, shape (..., m, n)
+        Tall, square or wide, of any rank.
+    b : array, shape (..., m, l) or (m,)
+        It is a vector only if it has exactly one axis.
+    damp : float, or array that broadcasts with the batch axes
+        An array is an operand like the others, and has derivatives.
+    rtol : float, optional
+        With the columns scaled to equal norms, a pivot counts as zero unless it exceeds `rtol`
+        times the first. The default is ``max(32, 8 sqrt(min(m, n))) * eps``.
+    assume_full_rank : bool
+        Skip the pivoting, and report a rank of ``min(m, n)``. If the rank is lower, the solution
+        is huge or not finite.
+
+    Returns
+    -------
+    solution : array, shape (..., n, l) or (..., n)
+    residuals : real array, shape (..., l) or (...)
+        ``|a @ x - b|^2`` for each right-hand side, at any shape and rank.
+    rank : array of indices, shape (...)
+        With damping, that of the damped system.
+
+    Notes
+    -----
+    Derivatives hold the rank fixed. The solution jumps where the rank changes.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> x, _, rank = diffqr.lstsq([[1, 2], [2, 4], [3, 6]], [1, 2, 3])
+    >>> x.round(12), int(rank)
+    (array([0.2, 0.4]), 1)
+    """
+    options = tolerance("lstsq", "rtol", rtol), flag("lstsq", "assume_full_rank", assume_full_rank)
+    if damp is None or isinstance(damp, Number | str):
+        damp = amount("lstsq", "damp", damp)
+        operands = Operands("lstsq", ("a", "b"), (a, b))
+    else:
+        operands = Operands("lstsq", ("a", "b", "damp"), (a, b, damp))
+    is_vector = _make_system(operands)
+    if not assume_full_rank:
+        operands.require_countable_columns()
+    if len(operands.arrays) == 3:
+        x, residuals, rank = _damped(operands, operands.arrays[2], options)
+    elif damp:
+        x, residuals, rank = _damped(operands, damp, options)
+    else:
+        x, residuals, rank = operands.run(ops.LSTSQ, options)
+    scope = operands.scope()
+    x, residuals = operands.result(x), operands.result(scope.xp.real(residuals))
+    rank = ops.indices(scope, rank)[..., 0]
+    if is_vector:
+        return LstsqResult(x[..., 0], residuals[..., 0], rank)
+    return LstsqResult(x, residuals, rank)
+
+
+def slogdet(x: Array, /) -> SlogdetResult:
+    """Find the sign of each determinant, and the logarithm of its magnitude.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, n)
+
+    Returns
+    -------
+    sign : array, shape (...)
+        Of magnitude 1, or 0 at an exactly zero pivot.
+    logabsdet : real array, shape (...)
+        It is -inf where the sign is 0.
+
+    Notes
+    -----
+    Derivatives of every order exist wherever the sign is not 0. No small pivot is masked.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> sign, logabsdet = diffqr.slogdet(np.array([[0.0, 2.0], [4.0, 0.0]]))
+    >>> float(sign * np.exp(logabsdet).round(12))
+    -8.0
+    """
+    operands = Operands("slogdet", ("x",), (x,))
+    _require_square(operands)
+    scope, (x,) = operands.scope(), operands.arrays
+    packed = scope.apply(ops.GEQRF, (scope.library.stop_gradient(x),))
+    sign, logarithm = scope.apply(ops.SLOGDET, (x, *packed))
+    return SlogdetResult(
+        operands.result(sign)[..., 0], operands.result(scope.xp.real(logarithm))[..., 0]
+    )
