@@ -8,6 +8,7 @@ from diffqr.cli._frameworks import installed
 from diffqr.cli.bench import (
     _autodiff,
     _cpu,
+    _family,
     _report,
     _scaling,
     _startup,
@@ -50,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("other tasks").add_mutually_exclusive_group().add_argument
     add("--sweep", type=Path, metavar="FILE", help="150 awkward problems; FILE is resumed")
     for suite, text in (
+        ("family", "lstsq, qr_pivoted, qr_many, qr_insert and solve_triangular, beside rivals"),
         ("values", "degenerate and mixed batches against dense ones"),
         ("scaling", "time and memory at ten times the size"),
         ("cpu", "batches of small matrices on the CPU; the default where there is no GPU"),
@@ -66,6 +68,7 @@ def _cases(suite: str, harness: Harness, args: argparse.Namespace) -> list[_repo
     cases = {
         "workloads": _workloads.cases(harness, _workloads.load(), args.ops),
         "sweep": _sweep.cases(harness),
+        "family": _family.cases(harness),
         "values": _values.cases(harness, args.ops),
         "scaling": _scaling.cases(harness, args.ops),
         "autodiff": _autodiff.cases(harness.device),
@@ -105,7 +108,7 @@ def run(args: argparse.Namespace) -> int:
         cases = _chosen("cpu", _cpu.cases(setting, args.ops), args)
         return _report.run_suite("cpu", cases, setting, path=args.json, seconds=args.seconds)
     device = open_device(args.framework or ("cupy" if suite == "autodiff" else None))
-    with_peers = args.peers or suite in ("sweep", "structured")
+    with_peers = args.peers or suite in ("sweep", "structured", "family")
     harness = Harness(device, installed(gpu=device.gpu) if with_peers else ())
     return _report.run_suite(
         suite,

@@ -90,6 +90,15 @@ class Harness:
         computing = problem.flops(op) / self._rate(np.finfo(problem.dtype).dtype.name)
         return max(moving, computing) * 1e3
 
+    def peer_time(self, name: str, f: Function, args: Sequence[Any], work: str) -> Row:
+        """The time of a peer's whole call, under its key; nothing if the call fails."""
+        peer = self.peers[name]
+        try:
+            return {f"{name}_ms": peer.call_ms(f, [peer.put(x) for x in args], brief=True)}
+        except Exception as error:  # a peer's failure is no failure of the row
+            print(f"    {name} failed on {work}: {error}", file=sys.stderr)
+            return {}
+
     def whole_calls(self, op: str, problem: Problem, peers: Sequence[str]) -> Row:
         """Whole-call times of diffqr and `peers`. For the pullback they span both passes."""
         f, args = function(op), [self.draw(problem)]
@@ -97,13 +106,9 @@ class Harness:
             f = self.device.with_backward(diffqr.qr)
             args += self._cotangents(problem)
         call_ms = self.device.call_ms(f, args)
-        times = {}
+        times: Row = {}
         for name in peers:
-            peer = self.peers[name]
-            if own := peer.own(op):
-                try:
-                    times[f"{name}_ms"] = peer.call_ms(own, [peer.put(x) for x in args], brief=True)
-                except Exception as error:  # a peer's failure is no failure of the row
-                    print(f"    {name} failed on {op} of {problem}: {error}", file=sys.stderr)
+            if own := self.peers[name].own(op):
+                times |= self.peer_time(name, own, args, f"{op} of {problem}")
         speedup = {"speedup": min(times.values()) / call_ms} if times else {}
         return {"call_ms": call_ms, **times, **speedup}

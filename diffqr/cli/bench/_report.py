@@ -40,6 +40,8 @@ _COLUMNS = {
     "diffqr_jax_ms:13 numpy_ms:8 scipy_ms:8 torch_ms:8 jax_ms:8 ratio:6 must:5 verdict:7",
     "sweep": "row:3 problem:28 error_eps:9 call_ms:8 torch_ms:8 jax_ms:8 cupy_ms:8 speedup:7 "
     "verdict:7",
+    "family": "row:3 op:16 problem:14 error_eps:9 call_ms:8 qr_ms:8 torch_ms:8 jax_ms:8 "
+    "cupy_ms:8 gain:6 must:5 verdict:7",
     "values": "problem:22 op:8 dense_ms:8 duplicate_columns:17 identical_rows:14 zero:6 mixed:6 "
     "verdict:7",
     "scaling": "problem:22 tenfold:7 op:8 device_ms:9 time_growth:11 peak_MiB:8 memory_growth:13 "
