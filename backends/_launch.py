@@ -95,10 +95,14 @@ class Problem:
         self.shapes = op.shapes(*shapes, *options)
         settings = plan_options(op, dtype, shapes, options)
         self._key = (target, op.plan, dtype, inputs, self.shapes, settings)
+        self._plan: core.Plan | None = None
 
-    @functools.cached_property
+    @property
     def plan(self) -> core.Plan:
-        return core.get_plan(*self._key)
+        # Before Python 3.12, cached_property holds one lock for all instances.
+        if self._plan is None:
+            self._plan = core.get_plan(*self._key)
+        return self._plan
 
 
 find_problem = functools.lru_cache(maxsize=256)(Problem)

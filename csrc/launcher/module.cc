@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -23,6 +24,23 @@ namespace {
 using Numbers = std::vector<int64_t>;
 using StepFields = std::tuple<Step::Kind, uintptr_t, std::array<unsigned, 4>, nb::bytes,
                               std::vector<std::pair<size_t, size_t>>>;
+
+// Releases the GIL for a scope.
+class WithoutGil {
+ public:
+  ~WithoutGil() {
+    // Before 3.14, an exiting interpreter ends a daemon thread here by unwinding it, which would
+    // abort the process. The thread waits for the exit instead, as later versions have it do.
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* const state_ = PyEval_SaveThread();
+};
 
 // Targets last as long as the process, so a plan's copies need not keep their Python objects alive.
 struct GpuHandle {
@@ -93,12 +111,12 @@ NB_MODULE(_launcher, module) {
       .def("load",
            [](const GpuHandle& self, const nb::bytes& bytes, const char* name, int shared_bytes) {
              const std::string image(bytes.c_str(), bytes.size());
-             const nb::gil_scoped_release released;
+             const WithoutGil released;
              return reinterpret_cast<uintptr_t>(self.gpu->load(image, name, shared_bytes));
            });
   nb::class_<BlasHandle>(module, "Blas")
       .def(nb::new_([](const std::string& path, const GpuHandle* gpu) {
-             const nb::gil_scoped_release released;
+             const WithoutGil released;
              return BlasHandle{std::make_shared<Blas>(path, gpu ? gpu->gpu.get() : nullptr)};
            }),
            "path"_a, "gpu"_a.none());
@@ -111,7 +129,7 @@ NB_MODULE(_launcher, module) {
           "run",
           [](const Plan& plan, const nb::list& capsules, uintptr_t stream, int threads) {
             const std::vector<void*> addresses = checked_addresses(plan, capsules);
-            const nb::gil_scoped_release released;
+            const WithoutGil released;
             plan.run(addresses, reinterpret_cast<void*>(stream), threads);
           },
           "capsules"_a, "stream"_a, "threads"_a = 0);

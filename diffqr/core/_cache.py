@@ -6,6 +6,7 @@ cuda-core has such a cache, but importing it can take longer than a warm start m
 import contextlib
 import hashlib
 import os
+import stat
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -23,14 +24,19 @@ def cache_dir() -> Path:
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
     """What is stored under `key`, else the result of `make`, which is stored if it can be."""
     path = cache_dir() / hashlib.sha256(key.encode()).hexdigest()
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if entry[:_CHECKSUM_BYTES] == _checksum(key, entry[_CHECKSUM_BYTES:]):
-            return entry[_CHECKSUM_BYTES:]
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+        if checksum == _checksum(key, content) and _is_private(os.fstat(file.fileno())):
+            return content
     content = make()
     with contextlib.suppress(OSError):  # a read-only or full disk costs time only
         _write_atomically(path, _checksum(key, content) + content)
     return content
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Whether no other user can have written a file. An entry is code that will run."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _checksum(key: str, content: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """The CPU as a target: kernels built into the launcher, with one matrix in each SIMD lane."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ._kernel import ITEM_SIZE, Kernel
 from ._target import Limits, Target, launcher
@@ -44,3 +44,7 @@ class HostTarget(Target):
 
     def load(self, kernel: Kernel, built: int) -> int:
         return built
+
+    def functions(self, kernels: Iterable[Kernel]) -> dict[Kernel, int]:
+        # A look-up needs no lock, which a fork could leave taken.
+        return {kernel: self.build(kernel) for kernel in kernels}

@@ -1,10 +1,9 @@
 """Fills the kernel cache ahead of time."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 from ._kernel import Kernel
-from ._target import Limits, Target, build_threads
+from ._target import Limits, Target
 from .steps import add_rows, column_tasks, gemm, householder, maps, pivoted, pullback, solve
 
 
@@ -19,8 +18,7 @@ def precompile(
 ) -> int:
     """Build every kernel for `dtypes`, and return their number. Reports (done, total)."""
     kernels = [kernel for dtype in dtypes for kernel in every_kernel(target.limits, dtype)]
-    with ThreadPoolExecutor(build_threads()) as pool:
-        for done, _ in enumerate(pool.map(target.build, kernels), 1):
-            if progress:
-                progress(done, len(kernels))
+    for done, _ in enumerate(target.build_all(kernels), 1):
+        if progress:
+            progress(done, len(kernels))
     return len(kernels)

@@ -1,16 +1,18 @@
 """What the planner needs of a device: its limits, its kernels and its BLAS."""
 
 import abc
+import concurrent.futures
 import functools
 import importlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from ._kernel import Kernel
+
+_MOST_COMPILERS = 16
 
 
 class CoreUnavailable(RuntimeError):
@@ -54,11 +56,6 @@ def launcher() -> ModuleType:
         ) from error
 
 
-def build_threads() -> int:
-    """How many compilers to run at once."""
-    return min(16, os.cpu_count() or 1)
-
-
 class Target(abc.ABC):
     """A device that plans run on."""
 
@@ -84,13 +81,23 @@ class Target(abc.ABC):
         """The library that has cuBLAS's strided GEMMs."""
         raise CoreUnavailable(f"{self.description} has no cuBLAS.")
 
+    def build_all(self, kernels: Sequence[Kernel]) -> Iterator[Any]:
+        """What `build` gives for each kernel, in parallel."""
+        try:
+            pool = concurrent.futures.ThreadPoolExecutor(min(_MOST_COMPILERS, os.cpu_count() or 1))
+            built = pool.map(self.build, kernels)
+        except RuntimeError:  # no thread starts once the interpreter is exiting
+            return map(self.build, kernels)
+        pool.shutdown(wait=False)
+        return built
+
     def functions(self, kernels: Iterable[Kernel]) -> dict[Kernel, int]:
-        """Addresses of kernels, these among them. The missing ones are built in parallel."""
+        """Addresses of kernels, these among them."""
         missing = set(kernels) - self._functions.keys()
         if missing:
-            with self._lock, ThreadPoolExecutor(build_threads()) as pool:
+            with self._lock:
                 wanted = list(missing - self._functions.keys())
-                for kernel, built in zip(wanted, pool.map(self.build, wanted), strict=True):
+                for kernel, built in zip(wanted, self.build_all(wanted), strict=True):
                     self._functions[kernel] = self.load(kernel, built)
         return self._functions
 

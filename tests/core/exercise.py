@@ -23,6 +23,19 @@ def run_plan(cupy, target, name, inputs, shapes, **options):
     return outputs
 
 
+def exercise_family(cupy, run, dtype):
+    for batch, m, n in [(5, 7, 5), (3, 30, 30), (2, 100, 60), (2, 70, 90), (1, 200, 197)]:
+        x, k = cupy.random.standard_normal((batch, m, n)).astype(dtype), min(m, n)
+        shapes = [(batch, m, k), (batch, k, n), (batch, n)]
+        run("qr_pivoted", [x], shapes, mode="reduced", positive=True)
+        if m < 100:
+            shapes = [(batch, n, 2), (batch, 2), (batch, 1)]
+            run("lstsq", [x, x[..., :2]], shapes, rtol=1e-5, noise=1e-5, full_rank=False)
+    for n, rows in (41, 3), (41, 19), (263, 3), (263, 19):
+        x = cupy.random.standard_normal((2, n, n)).astype(dtype)
+        run("qr_stacked", [x, x[:, :rows]], [x.shape], mode="r", positive=True)
+
+
 def main(dtypes):
     import cupy
 
@@ -41,6 +54,7 @@ def main(dtypes):
             run("apply_q", [h, tau, x], [x.shape], left=True, adjoint=True)
             options = {"upper": True, "left": True, "unit_diagonal": False}
             run("solve_triangular", [r[..., :k], r], [r.shape], **options)
+        exercise_family(cupy, run, dtype)
         permuted = cupy.ones((2, 3, 4, 4), dtype).swapaxes(0, 1)
         run("qr", [permuted], [permuted.shape], mode="r", positive=False)
         cupy.cuda.runtime.deviceSynchronize()

@@ -1,17 +1,21 @@
 """NVRTC and the disk cache. None of this needs a GPU."""
 
+import errno
+import os
 import stat
+import tempfile
 from types import SimpleNamespace
 
 import pytest
 
 from diffqr import core
-from diffqr.core import _cuda
+from diffqr.core import _compiler, _cuda
 from diffqr.core._cache import cached
 from diffqr.core._compiler import compile_kernel
 from diffqr.core._precompile import every_kernel
 from tests.core.machines import DTYPES
 from tests.emulator import HOPPER, Emulator
+from tests.processes import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +72,50 @@ def test_a_cache_that_cannot_be_written_costs_only_time(cache):
     assert cached("key", lambda: b"made") == b"made"
 
 
+def test_a_full_disk_costs_only_time_and_leaves_no_entry(cache):
+    script = """
+import resource
+from diffqr.core._cache import cached
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+print(len(cached("key", lambda: bytes(1000))))
+"""
+    assert run_python(script) == "1000\n"
+    assert not any(cache.iterdir())
+
+
+def test_a_read_only_cache_is_still_read(cache, monkeypatch):
+    def refuse(**options):  # root would not be stopped by the folder's mode
+        raise OSError(errno.EROFS, "read-only file system")
+
+    cached("old", lambda: b"stored")
+    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    assert [cached(key, lambda: b"made") for key in ("old", "new")] == [b"stored", b"made"]
+
+
+def test_an_entry_that_another_user_could_have_written_is_not_used(cache, monkeypatch):
+    cached("key", lambda: b"first")
+    (entry,) = cache.iterdir()
+    assert stat.S_IMODE(entry.stat().st_mode) == 0o600
+    entry.chmod(0o666)
+    assert cached("key", lambda: b"second") == b"second"
+    if os.geteuid() == 0:
+        os.chown(entry, 1, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 0)
+    assert cached("key", lambda: b"third") == b"third"
+
+
+@pytest.mark.parametrize("changed", ["source_digest", "nvrtc_version"])
+def test_an_entry_of_other_sources_or_another_compiler_is_stale(monkeypatch, changed):
+    pytest.importorskip("cuda.core")
+    kernel = next(k for k in every_kernel(HOPPER, "float32") if "Copy" in k.name)
+    compile_kernel(kernel, "sm_90")
+    before = core.compile_count()
+    monkeypatch.setattr(_compiler, changed, lambda: "other")
+    compile_kernel(kernel, "sm_90")
+    assert core.compile_count() == before + 1
+
+
 def test_precompile_builds_each_kernel_and_reports_progress():
     built, reports = [], []
     target = Emulator()
@@ -86,3 +134,23 @@ def test_a_gpu_that_cannot_be_served_is_reported_before_any_plan(monkeypatch, ma
     monkeypatch.setattr(_cuda, "launcher", lambda: SimpleNamespace(Gpu=lambda index: gpu))
     with pytest.raises(core.CoreUnavailable, match=cause):
         _cuda.CudaTarget(0)
+
+
+def test_an_old_driver_is_reported_with_the_remedy(monkeypatch):
+    def open_gpu(index):
+        raise RuntimeError("the library is too old: it has no cuLaunchKernelEx")
+
+    monkeypatch.setattr(_cuda, "launcher", lambda: SimpleNamespace(Gpu=open_gpu))
+    with pytest.raises(core.CoreUnavailable, match=r"too old.*driver for CUDA 12 or 13"):
+        _cuda.CudaTarget(0)
+
+
+def test_a_missing_nvrtc_is_reported_with_the_remedy(monkeypatch):
+    pathfinder = pytest.importorskip("cuda.pathfinder")
+
+    def load(name):
+        raise pathfinder.DynamicLibNotFoundError(f"no lib{name}.so\nand a long listing")
+
+    monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", load)
+    with pytest.raises(core.CoreUnavailable, match=r"\(no libnvrtc.so\).*cuda12 or cuda13"):
+        _compiler.nvrtc_version.__wrapped__()
