@@ -172,8 +172,10 @@ struct Householder {
     for (int c = C; c < CN; ++c) subtract<I>(a, c, x, c == C && a.tc < owner ? T(0) : tau * dot[c]);
   }
 
+  // Takes k steps, all within the first `Runs` slots of columns.
+  template <int Runs = runs>
   MEMBER void factor(Matrix& a, Sums& sums, int k, Step* steps, bool positive) {
-    static_for<0, runs>([&](auto index) {
+    static_for<0, Runs>([&](auto index) {
       constexpr int first = decltype(index)::value * TC;
 #pragma unroll 1
       for (int j = first; j < lesser(first + TC, k); ++j) {
@@ -196,6 +198,16 @@ struct Householder {
   MEMBER bool below(const Matrix& a, int i, int c) {
     if (i * period >= (c + 1) * TC) return true;
     return (i + 1) * period > c * TC && a.row(i) > a.column(c);
+  }
+
+  // Turns what `factor` leaves into explicit reflectors, from which `form_q` starts.
+  MEMBER void expand(Matrix& a, const Step* steps, int k) {
+    T inverse[CN];
+#pragma unroll
+    for (int c = 0; c < CN; ++c) inverse[c] = a.column(c) < k ? steps[a.column(c)].inverse : T(0);
+    a.each([&](int i, int c) {
+      a.at[i][c] = below(a, i, c) ? a.at[i][c] * inverse[c] : T(a.row(i) == a.column(c) ? 1 : 0);
+    });
   }
 
   MEMBER void run(const Args& args, Shared& shared) {

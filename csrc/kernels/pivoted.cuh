@@ -27,10 +27,9 @@ struct Pivoted {
     Index count, m, n, q_columns, r_rows, positive;
   };
 
-  // The pivot of step j, whose run starts in slot (I, C).
+  // The squared norms from row j down, for a step whose run starts in slot (I, C).
   template <int I, int C>
-  MEMBER int search(const Matrix& a, Sums& sums, const R (&unscale)[CN], int j, int n) {
-    T squares[CN];
+  MEMBER void square_columns(const Matrix& a, Sums& sums, int j, T (&squares)[CN]) {
 #pragma unroll
     for (int c = C; c < CN; ++c) {
       R sum = 0;
@@ -41,10 +40,17 @@ struct Pivoted {
       squares[c] = T(sum);
     }
     sums.template reduce<Add, C>(squares);
+  }
+
+  // The pivot of step j.
+  template <int I, int C>
+  MEMBER int search(const Matrix& a, Sums& sums, const R (&weight)[CN], int j, int n) {
+    T squares[CN];
+    square_columns<I, C>(a, sums, j, squares);
     Candidate<R> best{-1, j};
 #pragma unroll
     for (int c = C; c < CN; ++c) {
-      const R size = fmax(root(real(squares[c])) * unscale[c], R(0));  // NaN counts as zero
+      const R size = fmax(root(real(squares[c])) * weight[c], R(0));  // NaN counts as zero
       best.offer(a.column(c) >= j && a.column(c) < n ? size : R(-1), a.column(c));
     }
     return best.template among<TC>();
@@ -63,6 +69,27 @@ struct Pivoted {
     row[C] = tc == j % TC ? chosen : row[C];
   }
 
+  // Takes k steps among the first n columns, whose sizes are their norms times `weight`. The
+  // weights move with the columns, and `origin` receives where each came from.
+  template <int Runs = Plain::runs>
+  MEMBER void factor(Matrix& a, Sums& sums, R (&weight)[CN], float (&origin)[CN], int k, int n,
+                     typename Plain::Step* steps, bool positive) {
+#pragma unroll
+    for (int c = 0; c < CN; ++c) origin[c] = a.column(c);
+    static_for<0, Runs>([&](auto index) {
+      constexpr int C = decltype(index)::value, I = C * TC / TR;
+#pragma unroll 1
+      for (int j = C * TC; j < lesser((C + 1) * TC, k); ++j) {
+        const int p = search<I, C>(a, sums, weight, j, n);
+#pragma unroll
+        for (int i = 0; i < RM; ++i) exchange<C>(a.at[i], a.tc, j, p);
+        exchange<C>(weight, a.tc, j, p);
+        exchange<C>(origin, a.tc, j, p);
+        Plain::template eliminate<I, C>(a, sums, j, steps, positive);
+      }
+    });
+  }
+
   MEMBER void run(const Args& args, Shared& shared) {
     const int team = thread_index() / Plain::team_size;
     const Index b = Index(block_index()) * Plain::teams + team;
@@ -76,27 +103,12 @@ struct Pivoted {
     Sums sums(shared.sums, a.tr, a.tc);
     R unscale[CN];
     float origin[CN];
-#pragma unroll
-    for (int c = 0; c < CN; ++c) origin[c] = a.column(c);
     Plain::equilibrate(a, sums, unscale);
-    static_for<0, Plain::runs>([&](auto index) {
-      constexpr int C = decltype(index)::value, I = C * TC / TR;
-#pragma unroll 1
-      for (int j = C * TC; j < lesser((C + 1) * TC, k); ++j) {
-        const int p = search<I, C>(a, sums, unscale, j, n);
-#pragma unroll
-        for (int i = 0; i < RM; ++i) exchange<C>(a.at[i], a.tc, j, p);
-        exchange<C>(unscale, a.tc, j, p);
-        exchange<C>(origin, a.tc, j, p);
-        Plain::template eliminate<I, C>(a, sums, j, steps, args.positive);
-      }
-    });
+    factor(a, sums, unscale, origin, k, n, steps, args.positive);
     Plain::sync_team();  // publishes the steps
 
-    T inverse[CN];
 #pragma unroll
     for (int c = 0; c < CN; ++c) {
-      inverse[c] = a.column(c) < k ? steps[a.column(c)].inverse : T(0);
       write_if(live && a.tr == 0 && a.column(c) < n, &args.order.matrix(b).at(0, a.column(c)),
                T(origin[c]));
     }
@@ -107,10 +119,7 @@ struct Pivoted {
       return Plain::below(a, i, c) ? T(0) : a.at[i][c] * (unscale[c] * signs[i]);
     });
     if (args.q) {
-      a.each([&](int i, int c) {
-        const T unit = T(a.row(i) == a.column(c) ? 1 : 0);
-        a.at[i][c] = Plain::below(a, i, c) ? a.at[i][c] * inverse[c] : unit;
-      });
+      Plain::expand(a, steps, k);
       Plain::form_q(a, sums, k, steps);
       a.store(row_major(args.q.matrix(b)), m, args.q_columns);
     }

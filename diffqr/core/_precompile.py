@@ -4,13 +4,24 @@ from collections.abc import Callable, Iterable
 
 from ._kernel import Kernel
 from ._target import Limits, Target
-from .steps import add_rows, column_tasks, gemm, householder, maps, pivoted, pullback, solve
+from .steps import (
+    add_rows,
+    column_tasks,
+    gemm,
+    householder,
+    least_squares,
+    maps,
+    pivoted,
+    pullback,
+    solve,
+)
+
+_MODULES = add_rows, column_tasks, gemm, householder, least_squares, maps, pivoted, pullback, solve
 
 
 def every_kernel(limits: Limits, dtype: str) -> list[Kernel]:
     """All that the planner can choose from."""
-    modules = add_rows, column_tasks, gemm, householder, maps, pivoted, pullback, solve
-    return sorted({kernel for module in modules for kernel in module.kernels(limits, dtype)})
+    return sorted({kernel for module in _MODULES for kernel in module.kernels(limits, dtype)})
 
 
 def precompile(

@@ -53,4 +53,5 @@ def device(monkeypatch):
     """A `HostDevice`, which the benchmark takes for the GPU."""
     host = HostDevice()
     monkeypatch.setattr(_command, "open_device", lambda name: host)
+    monkeypatch.setattr(_command, "has_gpu", lambda: True)
     return host

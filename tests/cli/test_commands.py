@@ -36,7 +36,7 @@ def test_no_command_shows_the_configuration(capsys):
 
 def test_the_demo_is_right_on_every_backend(capsys):
     assert main(["demo"]) == 0
-    rows = re.findall(r"^ *(\w+) +CPU +portable ", capsys.readouterr().out, re.MULTILINE)
+    rows = re.findall(r"^ *(\w+) +CPU +core ", capsys.readouterr().out, re.MULTILINE)
     assert rows == ["numpy", "torch", "jax"]
 
 

@@ -71,8 +71,9 @@ def test_pivoting_takes_ties_low_rank_and_nan(name, shape, dtype):
 @pytest.mark.parametrize(
     ("name", "shape"),
     cases(
+        emulator=[(17, 7, 5, 4), (3, 61, 16, 1), (2, 100, 27, 7)],
         toy=[(2, 2100, 3, 2), (2, 30, 19, 1), (2, 12, 5, 11), (2, 6, 40, 2)],
-        gpu=[(50, 64, 16, 1), (2, 300, 140, 150), (2, 16, 300, 2)],
+        gpu=[(50, 64, 16, 1), (17, 7, 5, 4), (3, 100, 27, 7), (2, 300, 30, 2), (2, 300, 140, 150), (2, 16, 300, 2)],
     ),
 )
 def test_least_squares(name, shape, dtype):

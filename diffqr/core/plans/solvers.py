@@ -2,7 +2,7 @@
 
 from .._program import Program
 from .._view import View
-from ..steps import column_tasks, gemm, maps
+from ..steps import column_tasks, gemm, least_squares, maps
 from .pivoted import qr_pivoted
 from .qr import geqrf, qr
 from .reflectors import apply_q
@@ -16,7 +16,8 @@ def solve(program: Program, a: View, b: View, x: View, *, adjoint: bool) -> None
         return
     if adjoint:
         return _solve_adjoint(program, a, b, x)
-    _substitute(program, x, *_reduce(program, a, b))
+    if not least_squares.try_launch(program, a, b, x):
+        _substitute(program, x, *_reduce(program, a, b))
 
 
 def lstsq(
@@ -32,6 +33,10 @@ def lstsq(
     full_rank: bool,
 ) -> None:
     m, n = a.rows, a.columns
+    if least_squares.try_launch(
+        program, a, b, x, residuals, rank, None if full_rank else (rtol, noise)
+    ):
+        return
     if full_rank or a.empty:
         column_tasks.full_rank(program, rank, min(m, n))
     if a.empty:
@@ -40,7 +45,8 @@ def lstsq(
     with program.scope():
         if not full_rank:
             r, c = _reduce(program, a, b) if m > n else (a, b)
-            _solve_at_any_rank(program, r, c, x, rank, rtol, noise)
+            if not least_squares.try_launch(program, r, c, x, None, rank, (rtol, noise)):
+                _solve_at_any_rank(program, r, c, x, rank, rtol, noise)
         elif m < n:
             _solve_adjoint(program, a.H, b, x)
         else:

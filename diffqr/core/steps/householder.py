@@ -3,6 +3,7 @@
 import enum
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._kernel import ITEM_SIZE, Kernel, instance
 from .._program import Program, ceil_div, power_of_two
@@ -35,19 +36,49 @@ _MOST_THREADS = 256
 _MOST_MAIL = 8192  # bytes that a block of a cluster receives in one step; past this, panels win
 
 
-def choose(limits: Limits, dtype: str, m: int, n: int) -> Kernel | None:
-    """The kernel that holds an m x n matrix, if any does."""
+class Team(NamedTuple):
+    """The threads of one matrix: `tr` x `tc` in each of `blocks`, with `rm` x `cn` entries each."""
+
+    tr: int
+    rm: int
+    tc: int
+    cn: int
+    blocks: int
+
+    @property
+    def threads(self) -> int:
+        """Of a block."""
+        return max(self.tr * self.tc, 64) if self.tr * self.tc != 32 else 32
+
+    @property
+    def teams(self) -> int:
+        """In a block."""
+        return self.threads // (self.tr * self.tc)
+
+    def resident(self, size: int) -> int:
+        """The blocks that a multiprocessor has registers for, with elements of `size` bytes."""
+        registers = size // 4 * (self.rm * self.cn + self.rm + 2 * self.cn + 12) + 24
+        return max(1, min(16, 65536 // (self.threads * registers)))
+
+    def shared_bytes(self, size: int) -> int:
+        warps, columns = ceil_div(self.tr * self.tc, 32), self.tc * self.cn
+        sums = (2 * (warps + self.blocks) + 5) * columns
+        return 32 + size * (sums + 3 * self.teams * (columns + 1))
+
+
+def choose_team(limits: Limits, dtype: str, m: int, n: int) -> Team | None:
+    """The team that holds an m x n matrix, if any does."""
     columns = next((c for c in _ROW_THREADS if c >= n), None)
     if columns is None:
         return None
     rows = max(power_of_two(m), min(columns, 32))
     if columns % 3 == 0 and columns * 2 // 3 < m <= columns:
         rows = columns
-    return _kernel(limits, dtype, rows, columns)
+    return _team(limits, dtype, rows, columns)
 
 
 @functools.cache
-def _kernel(limits: Limits, dtype: str, rows: int, columns: int) -> Kernel | None:
+def _team(limits: Limits, dtype: str, rows: int, columns: int) -> Team | None:
     size = ITEM_SIZE[dtype]
     words = size // 4
     tc = _ROW_THREADS[columns][words // 2]
@@ -67,20 +98,22 @@ def _kernel(limits: Limits, dtype: str, rows: int, columns: int) -> Kernel | Non
     rm, uneven = divmod(rows, tr * blocks)
     if uneven or rm * cn * words > _MOST_WORDS:
         return None
-    kernel = _instance(dtype, tr, rm, tc, cn, blocks)
-    return kernel if kernel.shared_bytes <= limits.shared_bytes else None
+    team = Team(tr, rm, tc, cn, blocks)
+    return team if team.shared_bytes(size) <= limits.shared_bytes else None
 
 
-def _instance(dtype: str, tr: int, rm: int, tc: int, cn: int, blocks: int) -> Kernel:
-    size, columns = ITEM_SIZE[dtype], tc * cn
-    words = size // 4
-    threads = max(tr * tc, 64) if tr * tc != 32 else 32
-    registers = words * (rm * cn + rm + 2 * cn + 12) + 24
-    resident = max(1, min(16, 65536 // (threads * registers)))
-    name = instance("Householder", dtype, tr, rm, tc, cn, blocks, threads, resident)
-    warps, teams = ceil_div(tr * tc, 32), threads // (tr * tc)
-    shared = 32 + size * ((2 * (warps + blocks) + 5) * columns + 3 * teams * (columns + 1))
-    return Kernel("householder.cuh", name, threads, shared, blocks, teams)
+def choose(limits: Limits, dtype: str, m: int, n: int) -> Kernel | None:
+    """The kernel that holds an m x n matrix, if any does."""
+    team = choose_team(limits, dtype, m, n)
+    return team and _kernel(dtype, team)
+
+
+@functools.cache
+def _kernel(dtype: str, team: Team) -> Kernel:
+    size = ITEM_SIZE[dtype]
+    name = instance("Householder", dtype, *team, team.threads, team.resident(size))
+    shared = team.shared_bytes(size)
+    return Kernel("householder.cuh", name, team.threads, shared, team.blocks, team.teams)
 
 
 def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:

@@ -19,6 +19,8 @@ _TEAMS = {
     96: ((16, 16), (16, 16), None),
     128: ((32, 16), None, None),
 }
+# Teams that stream a tall matrix do better with more entries to a thread.
+_SHARING_TEAMS = {(32, 4): (4, 8), (32, 8): (8, 8)}
 _SHARING_THREADS = 256
 _MOST_CHUNKS = 8  # that a team walks through while multiprocessors are idle
 
@@ -28,7 +30,7 @@ def _choose(limits: Limits, dtype: str, size: int, tall: bool, share: bool) -> K
     team = _TEAMS[size][item // 8]
     if team is None or size * size * item > limits.tile_bytes:
         return None
-    tr, tc = team
+    tr, tc = _SHARING_TEAMS.get((size, item), team) if share else team
     threads = max(tr * tc, _SHARING_THREADS if share else 32)
     teams = threads // (tr * tc)
     shared = teams * size * ((3 if tall else 2) * (size * item + 16) + 2 * item)
