@@ -168,9 +168,9 @@ def test_structure_is_kept_where_it_holds():
     a = gaussian((3, 3), "complex128")
     d, u, low = Diagonal(a[0]), Triangular(a, upper=True), Triangular(a, upper=False)
     for x in (d @ d.H, d + d, d - d.conj(), -d, 2 * d, d / 2, Triangular(u, upper=False)):
-        assert type(x) is Diagonal
+        assert isinstance(x, Diagonal)
     for x in (u @ low.H, u + low.T, u - u, -u, u * 2j, Triangular(Adjoint(a), upper=True)):
-        assert type(x) is Triangular and x.upper
+        assert isinstance(x, Triangular) and x.upper
     for x in (u @ low, u + low, d @ u, d + u, a @ d, Adjoint(a) @ Adjoint(a), -Adjoint(a)):
         assert type(x) is np.ndarray
     assert flatten(Adjoint(Transpose(u.conj()))) == flatten(u)
@@ -246,7 +246,7 @@ def test_a_diagonal_factors_into_the_diagonals_of_the_dense_factors(lib, positiv
     factors = diffqr.qr(d, positive=positive)
     expected = lapack_qr(dense_diagonal(v.conj()), positive=positive)
     for y, dense in zip(factors, expected, strict=True):
-        assert type(y) is Diagonal
+        assert isinstance(y, Diagonal)
         np.testing.assert_allclose(values(lib, y), dense, rtol=1e-14)
 
 
@@ -280,7 +280,7 @@ def test_solve_triangular_reads_the_structure(lib):
         (f, dense_f), (g, dense_g) = random_nest(rng), random_nest(rng)
         t, b, dense_t, dense_b = f(lib.asarray(a)), g(lib.asarray(a)), dense_f(a), dense_g(a)
         options = {"left": i % 2 == 0}
-        if type(t) is Structured:
+        if not isinstance(t, Diagonal | Triangular):
             options["upper"], dense_t = True, np.triu(dense_t)
         if i % 3 == 0:
             b, dense_b = lib.asarray(a[0, 0]), a[0, 0]
@@ -392,6 +392,19 @@ def test_they_pass_through_jit_and_vmap(lib, base):
 @pytest.mark.libraries("torch")
 def test_they_pass_through_torch_vmap(lib):
     check_transform(lib, lib.torch.func.vmap, triangle(SHAPE, "complex128"), lib.asarray)
+
+
+@pytest.mark.routes("portable")
+@pytest.mark.libraries("torch")
+def test_they_pass_through_torch_export(lib):
+    class Model(lib.torch.nn.Module):
+        def forward(self, y, d, t):
+            return mixed(y, d, t)
+
+    def exported(_):
+        return lambda *xs: lib.torch.export.export(Model(), xs).module()(*xs)
+
+    check_transform(lib, exported, triangle(SHAPE, "complex128"), lib.asarray)
 
 
 @pytest.mark.costly

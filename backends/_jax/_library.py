@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from diffqr.backends._backend import Backend
 from diffqr.backends._containers import CONTAINERS
 from diffqr.backends._jax._primitives import Call
-from diffqr.backends._jax._trees import register_container
 from diffqr.backends._masks import pick
 from diffqr.backends._route import mirror_route
 from diffqr.ops import Array, Arrays, Op, Options
@@ -64,4 +63,4 @@ BACKEND = JaxBackend("jax", jnp)
 mirror_route(jax.make_user_context(None))
 
 for _container in CONTAINERS:
-    register_container(_container)
+    jax.tree_util.register_dataclass(_container)

@@ -11,7 +11,6 @@ from diffqr.backends._backend import Backend
 from diffqr.backends._containers import CONTAINERS
 from diffqr.backends._torch._autograd import Call, register_derivative
 from diffqr.backends._torch._operators import define_operator
-from diffqr.backends._torch._trees import register_container
 from diffqr.ops import OPS, Arrays, Op, Options
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -109,4 +108,4 @@ for _op in OPS.values():
     register_derivative(BACKEND, _op)
 
 for _container in CONTAINERS:
-    register_container(_container)
+    torch.export.register_dataclass(_container)  # torch.func reads the same registry

@@ -14,7 +14,7 @@ from diffqr.ops import Array
 
 
 def _is_dataclass(x: Any) -> bool:
-    return hasattr(type(x), "__dataclass_fields__")
+    return hasattr(type(x), "__dataclass_fields__") and not isinstance(x, Structured)
 
 
 def _items(x: Any) -> dict[Any, Any] | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import operator
 from typing import Any, NoReturn
 
@@ -247,12 +249,8 @@ def flatten(x: Structured) -> tuple[Array, Form]:
 
 def rebuild(base: Any, form: Form) -> Structured:
     """The inverse of `flatten`. It checks nothing, since transforms put any object in `base`."""
-    x: Structured
-    if form.structure == "general":
-        x = object.__new__(Structured)
-    else:
-        x = object.__new__(Diagonal if form.structure == "diagonal" else Triangular)
-    x.base, x.form = base, form
+    x: Structured = object.__new__(_CLASSES[tuple(form)])
+    x.base = base
     return x
 
 
@@ -300,5 +298,29 @@ def _refuse(what: str) -> NoReturn:
     raise TypeError(f"{what} needs a plain array, got a structured operand. Call to_dense().")
 
 
-for _kind in (Structured, Diagonal, Triangular):
-    declare_container(_kind, flatten, rebuild)
+def _declare_class(form: Form) -> type:
+    """The subclass for one form.
+
+    torch's public pytrees are dataclasses without static fields, so the form lies in the class.
+    """
+    parent = {"general": Structured, "diagonal": Diagonal}.get(form.structure, Triangular)
+    members = {"form": form, "__new__": lambda cls, base: rebuild(base, cls.form)}
+    kind = dataclasses.make_dataclass(
+        parent.__name__,
+        ["base"],
+        bases=(parent,),
+        namespace=members,
+        init=False,
+        repr=False,
+        eq=False,
+    )
+    kind.__module__, kind.__qualname__ = __name__, f"{parent.__name__}{list(form)}"
+    declare_container(kind)
+    return kind
+
+
+_CLASSES = {
+    (structure, *flags): _declare_class(Form(structure, *flags))
+    for structure in ("general", "diagonal", "upper", "lower")
+    for flags in itertools.product((False, True), repeat=3)
+}

@@ -265,7 +265,7 @@ def test_structured_operands_get_gradients_in_their_structure(lib):
 
     eye = lib.asarray(np.eye(3))
     for g, s, mask in zip(diffqr.grad(loss)(operands), operands, masks, strict=True):
-        assert type(g) is type(s)
+        assert g.form == s.form.tangent()
         assert_close(lib.to_numpy(g.to_dense()), (w + 1j * w.T) * mask)
 
     # The flags of a cotangent need not be those of its output.
