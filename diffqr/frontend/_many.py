@@ -4,7 +4,7 @@ Zeros below and to the right of a matrix change none of its reflectors, so its f
 leading blocks of the padded ones. The derivative takes the added pivots for dead.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from diffqr import ops
@@ -91,7 +91,7 @@ def qr_many(
     [(2, 2), (3, 4)]
     """
     options = factor_options("qr_many", mode, positive, rtol)
-    if not isinstance(xs, Iterable):
+    if not isinstance(xs, Iterable) or isinstance(xs, Mapping):
         raise TypeError(f"qr_many: xs must be a list of arrays, got {type(xs).__name__}.")
     results = list(xs)
     operands: dict[int, Operands] = {}

@@ -4,11 +4,12 @@ from numbers import Number
 from typing import NamedTuple
 
 from diffqr import ops
+from diffqr.frontend._algebra import Pair
 from diffqr.frontend._form import is_complex
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._options import amount, flag, tolerance
 from diffqr.frontend._structured import Diagonal, Triangular
-from diffqr.frontend._triangular import solve_triangular
+from diffqr.frontend._triangular import substitute
 from diffqr.ops import Array, Arrays, Options
 
 
@@ -77,7 +78,7 @@ def solve(a: Array, b: Array, /) -> Array:
     array([2., 1.])
     """
     if isinstance(a, Diagonal | Triangular):
-        return solve_triangular(a, b)
+        return substitute(Pair("solve", ("a", "b"), a, b), None, True, None)
     operands = Operands("solve", ("a", "b"), (a, b))
     _require_square(operands)
     is_vector = _make_system(operands)
@@ -91,11 +92,16 @@ def _damped(operands: Operands, damp: Array, options: Options) -> Arrays:
     xp, (*batch, m, n), k = scope.xp, a.shape, min(a.shape[-2:])
     ridge = xp.broadcast_to(ops.identity(scope, k, k, a) * damp, (*batch, k, k))
     if m < n:  # the shortest (x, y) with a x + damp y = b, which keeps the system small
-        system = xp.concat([a, ridge], axis=-1), b
-    else:
-        system = xp.concat([a, ridge], axis=-2), ops.pad_rows(scope, b, m + n)
-    x, _, rank = scope.apply(ops.LSTSQ, system, options)
-    x = x[..., :n, :]
+        both, _, rank = scope.apply(ops.LSTSQ, (xp.concat([a, ridge], axis=-1), b), options)
+        # Under heavy damping x is lost in the rounding of y, but it also equals (a / damp)^H y.
+        weight = ops.identity(scope, 1, 1, a) * damp
+        heavy = xp.all(xp.abs(a) < xp.abs(weight), axis=(-2, -1), keepdims=True)
+        factors = a / xp.where(heavy, weight, 1.0), both[..., n:, :]
+        x = xp.where(heavy, scope.apply(ops.MATMUL, factors, (True, False))[0], both[..., :n, :])
+    else:  # Reflectors keep small rows accurate only if the large ones come first.
+        zeros = ops.zeros(scope, (*batch, n, b.shape[-1]), b)
+        system = xp.concat([ridge, a], axis=-2), xp.concat([zeros, b], axis=-2)
+        x, _, rank = scope.apply(ops.LSTSQ, system, options)
     misses = scope.apply(ops.MATMUL, (a, x), (False, False))[0] - b
     # abs would lose the second derivative at a zero.
     parts = (xp.real(misses), xp.imag(misses)) if is_complex(misses) else (misses,)
@@ -176,6 +182,7 @@ def slogdet(x: Array, /) -> SlogdetResult:
     Parameters
     ----------
     x : array, shape (..., n, n)
+        Of a `Diagonal` or a `Triangular`, only the diagonal is read.
 
     Returns
     -------
@@ -195,11 +202,14 @@ def slogdet(x: Array, /) -> SlogdetResult:
     >>> float(sign * np.exp(logabsdet).round(12))
     -8.0
     """
-    operands = Operands("slogdet", ("x",), (x,))
+    by_entry = isinstance(x, Diagonal | Triangular) and x.shape[-2] == x.shape[-1]
+    operands = Operands("slogdet", ("x",), (Diagonal(x).data[..., None, None] if by_entry else x,))
     _require_square(operands)
     scope, (x,) = operands.scope(), operands.arrays
     packed = scope.apply(ops.GEQRF, (scope.library.stop_gradient(x),))
     sign, logarithm = scope.apply(ops.SLOGDET, (x, *packed))
+    if by_entry:
+        sign, logarithm = scope.xp.prod(sign, axis=-2), scope.xp.sum(logarithm, axis=-2)
     return SlogdetResult(
         operands.result(sign)[..., 0], operands.result(scope.xp.real(logarithm))[..., 0]
     )

@@ -51,18 +51,22 @@ def solve_triangular(
     array([1., 2.])
     """
     left = flag(_FUNCTION, "left", left)
-    pair = Pair(_FUNCTION, ("t", "b"), t, b)
-    t_form, b_form = pair.forms
+    return substitute(Pair(_FUNCTION, ("t", "b"), t, b), upper, left, unit_diagonal)
+
+
+def substitute(pair: Pair, upper: bool | None, left: bool, unit_diagonal: bool | None) -> Array:
+    """`solve_triangular`, with errors in the names that `pair` has."""
+    (t_form, b_form), name = pair.forms, pair.names[0]
     upper, unit_diagonal = _read_options(t_form, upper, unit_diagonal)
     if not pair.is_diagonal(0):
         pair.require_matrix(0)
     t_shape, b_shape = pair.shapes
     n, is_vector = t_shape[-1], len(b_shape) == 1
     if t_shape[-2] != n:
-        raise pair.misfit("t must be square")
+        raise pair.misfit(f"{name} must be square")
     if not b_shape or b_shape[-2 if left and not is_vector else -1] != n:
         shape = "(..., n, l)" if left else "(..., l, n)"
-        raise pair.misfit(f"for t of shape (..., n, n), b must be {shape} or (n,)")
+        raise pair.misfit(f"for {name} of shape (..., n, n), b must be {shape} or (n,)")
     if pair.is_diagonal(0):
         return _divide(pair, left, unit_diagonal)
     pair.promote()

@@ -4,7 +4,7 @@ from diffqr.ops._conjugate import CONJUGATED
 from diffqr.ops._library import Library
 from diffqr.ops._lstsq import LSTSQ
 from diffqr.ops._matmul import MATMUL
-from diffqr.ops._matrices import identity, indices, pad_rows, zeros
+from diffqr.ops._matrices import identity, indices, zeros
 from diffqr.ops._op import Array, Arrays, Op, Options, Rules, Scope, Shape
 from diffqr.ops._qr import QR, QR_R
 from diffqr.ops._qr_rules import QR_PULLBACK, QR_PUSHFORWARD
@@ -70,6 +70,5 @@ __all__ = [
     "Shape",
     "identity",
     "indices",
-    "pad_rows",
     "zeros",
 ]

@@ -9,6 +9,7 @@ from diffqr.ops._reflectors import APPLY_Q, GEQRF
 from diffqr.ops._triangular import solve_triangular
 
 _LEAF = 128  # the fewest rows of a leaf
+_FEW = 8  # right-hand sides that are always factored along with the matrix
 
 
 def reduce_rows(scope: Scope, a: Array, b: Array) -> Arrays:
@@ -18,6 +19,9 @@ def reduce_rows(scope: Scope, a: Array, b: Array) -> Arrays:
     """
     xp, (*batch, m, n) = scope.xp, a.shape
     height = max(_LEAF, 8 * n)
+    if m <= height and b.shape[-1] <= max(n, _FEW):
+        h = scope.apply(GEQRF, (xp.concat([a, b], axis=-1),))[0]
+        return xp.triu(h[..., :n, :n]), h[..., :n, n:]
     if m <= height:
         h, tau = scope.apply(GEQRF, (a,))
         (c,) = scope.apply(APPLY_Q, (h, tau, b), (True, True))

@@ -182,6 +182,8 @@ Q, R = np.eye(4, 3), np.eye(3)
         (lambda: diffqr.qr_delete(Q, R, 0, count=-1), "count must be from 0 to 4"),
         (lambda: diffqr.qr_delete(R, Q, 0), "qr_delete: q and r must be"),
         (lambda: diffqr.solve(Q, Q), "a must be square.*use lstsq"),
+        (lambda: diffqr.solve(diffqr.Diagonal(R[0]), Q), "^solve: for a of shape"),
+        (lambda: diffqr.slogdet(diffqr.Triangular(Q, upper=True)), "slogdet: x must be square"),
         (lambda: diffqr.lstsq(Q, R), r"lstsq: .* b must be \(..., m, l\)"),
         (lambda: diffqr.lstsq(R, R, damp=-1), "damp must be an array or a finite number"),
         (lambda: diffqr.slogdet(Q), "slogdet: x must be square"),
@@ -190,3 +192,9 @@ Q, R = np.eye(4, 3), np.eye(3)
 def test_bad_input_gets_a_clear_error(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("xs", [{"a": R}, 3])
+def test_many_takes_only_a_series_of_arrays(xs):
+    with pytest.raises(TypeError, match="qr_many: xs must be a list of arrays"):
+        diffqr.qr_many(xs)

@@ -43,6 +43,27 @@ def test_damping_solves_the_ridge_problem(lib, shape):
     assert_close(lib.call(diffqr.lstsq, a, b, damp=2, assume_full_rank=True)[0], expected[1])
 
 
+@pytest.mark.parametrize("shape", [(4, 3), (3, 4)], ids=str)
+@pytest.mark.libraries(*EAGER)
+def test_heavy_damping_costs_no_accuracy(lib, shape):
+    a, b = gaussian(shape, "float32"), gaussian((shape[0], 2), "float32", seed=1)
+    damp = np.float32([0, 1e-6, 1e2, 1e4, 1e8])
+    u, s, vh = np.linalg.svd(widen(a), full_matrices=False)
+    x = lib.call(lambda a, b, d: diffqr.lstsq(a, b, damp=d), a, b, damp)[0]
+    for found, d in zip(x, widen(damp), strict=True):
+        assert_close(found, (vh.T * s / (s**2 + d**2)) @ u.T @ b)
+
+
+@pytest.mark.parametrize("count", [8, 9])  # few are factored along with the matrix
+@pytest.mark.libraries(*EAGER)
+def test_each_right_hand_side_is_solved_by_itself(lib, count):
+    a, b = gaussian((6, 4), "float32"), gaussian((6, count), "float32", seed=1)
+    scales = np.float32([np.nan, 1e-18, 1e18] + [1] * (count - 3))
+    x = lib.call(diffqr.lstsq, a, b * scales)[0]
+    assert np.isnan(x[:, 0]).all()
+    assert_close((x / scales)[:, 1:], np.linalg.pinv(widen(a)) @ b[:, 1:])
+
+
 @pytest.mark.libraries(*EAGER)
 def test_units_change_neither_the_rank_nor_the_accuracy(lib):
     a, b = gaussian((6, 4), "float32"), gaussian((6, 2), "float32", seed=1)
@@ -61,6 +82,11 @@ def test_rtol_sets_the_rank(lib):
     assert lib.call(diffqr.lstsq, a, b)[2] == 2
     x, _, rank = lib.call(diffqr.lstsq, a, b, rtol=1e-2)
     assert rank == 1 and x == pytest.approx([1, 1], abs=1e-3)
+
+
+def test_dependent_integer_columns_give_the_shortest_solution(lib):
+    x, _, rank = lib.call(diffqr.lstsq, np.array([[1, 2], [2, 4], [3, 6]]), np.array([1, 2, 3]))
+    assert rank == 1 and x == pytest.approx([0.2, 0.4])
 
 
 def test_a_long_line_fit_in_single_precision(lib):
@@ -118,3 +144,16 @@ def test_solve_and_slogdet_agree_with_lu(lib, dtype):
     assert logarithm.dtype == b.real.dtype
     np.testing.assert_allclose(logarithm, expected.logabsdet, rtol=16 * np.finfo(dtype).eps)
     assert lib.call(diffqr.slogdet, a[0, :0, :0]) == (1, 0)
+
+
+@pytest.mark.libraries("numpy", "torch")
+@pytest.mark.routes("portable")
+def test_the_determinant_of_a_diagonal_needs_no_matrix(lib):
+    v = gaussian((200_001,))  # the matrix would take 320 GB
+
+    def logarithm(v):
+        return diffqr.slogdet(diffqr.Diagonal(v))[::-1]
+
+    (value, sign), gradient = diffqr.value_and_grad(logarithm, has_aux=True)(lib.asarray(v))
+    assert sign == np.sign(v).prod() and float(value) == pytest.approx(np.log(abs(v)).sum())
+    assert_close(lib.to_numpy(gradient), 1 / v)

@@ -50,6 +50,10 @@ FUNCTIONS = {
         lambda a, b, d: diffqr.lstsq(a, b, damp=d, assume_full_rank=True)[:2],
         [(3, 2), (3,), (2,)],
     ),
+    "lstsq-damped-wide": (  # lightly and heavily
+        lambda a, b, d, e: flat([diffqr.lstsq(a, b, damp=w)[:2] for w in (d / 9, e + 9)]),
+        [(2, 3), (2,), (1,), (1,)],
+    ),
     "solve": (lambda a, b: (diffqr.solve(a, b),), [(3, 3), (2, 3, 2)]),
     "slogdet": (diffqr.slogdet, [(2, 3, 3)]),
     "updates": (updates, [(4, 3), (3, 3), (4, 1), (3, 1)]),
