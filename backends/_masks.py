@@ -6,13 +6,15 @@ from typing import Any
 
 def pick(mask: Sequence[bool], values: Sequence[Any]) -> tuple[Any, ...]:
     """The values in the places where `mask` holds."""
-    return tuple(x for use, x in zip(mask, values, strict=True) if use)
+    return tuple([x for use, x in zip(mask, values, strict=True) if use])
 
 
 def merge(
     mask: Sequence[bool], values: Sequence[Any], others: Sequence[Any] | None = None
 ) -> tuple[Any, ...]:
     """`values` in the places where `mask` holds, and elsewhere what `others` has there, or None."""
+    if all(mask):
+        return tuple(values)
     remaining = iter(values)
     others = [None] * len(mask) if others is None else others
-    return tuple(next(remaining) if use else x for use, x in zip(mask, others, strict=True))
+    return tuple([next(remaining) if use else x for use, x in zip(mask, others, strict=True)])

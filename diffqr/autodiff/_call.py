@@ -64,7 +64,10 @@ class Call:
         leaves, layout = flatten(tuple(chosen))
         self.count = len(args)
         fixed: dict[int | str, Any] = {i: x for i, x in enumerate(args) if i not in positions}
-        self.fixed_leaves, self.fixed = flatten({**fixed, **kwargs})
+        self.fixed: Layout | None = None
+        self.fixed_leaves: list[Any] = []
+        if fixed or kwargs:
+            self.fixed_leaves, self.fixed = flatten({**fixed, **kwargs})
 
         models = [*leaves, *self.fixed_leaves] if like is None else flatten(like)[0]
         if like is not None and all(find_backend(x) is None for x in models):
@@ -142,7 +145,7 @@ class Call:
         """Call the function on new containers and arrays, so that it cannot change the caller's."""
         inputs = self.inputs
         chosen = inputs.layout.rebuild(self._private(merge(inputs.mask, primals, inputs.others)))
-        kwargs = self.fixed.rebuild(self._private(self.fixed_leaves))
+        kwargs = self.fixed.rebuild(self._private(self.fixed_leaves)) if self.fixed else {}
         kwargs.update(dict(zip(self.positions, chosen, strict=True)))
         args = [kwargs.pop(i) for i in range(self.count)]
         result, aux = self.f(*args, **kwargs), None

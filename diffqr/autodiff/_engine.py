@@ -41,6 +41,10 @@ class Engine(ABC):
     def stack_map(self, f: Callable[[Array], Arrays], x: Array) -> Arrays:
         """The results of `f` for each entry along the first axis of `x`, stacked."""
 
+    def seed(self, loss: Array) -> Array:
+        """The cotangent from which the gradient of a scalar starts."""
+        return self.xp.ones_like(loss)
+
     def filled(self, cotangents: Arrays, outputs: Arrays) -> Arrays:
         """`cotangents`, with zeros for None."""
         pairs = zip(cotangents, outputs, strict=True)

@@ -52,7 +52,7 @@ def _value_and_grad(
                 f"{function}: f must return a real scalar, got {describe(loss)}. For "
                 "any other result use vjp, and to return more beside the loss, has_aux=True."
             )
-        gradients = call.inputs.derivative(pullback((call.engine.xp.ones_like(loss),)))
+        gradients = call.inputs.derivative(pullback((call.engine.seed(loss),)))
         return (loss, call.aux.value(aux)) if has_aux else loss, _per_argnum(argnums, gradients)
 
     return value_and_gradient

@@ -83,6 +83,27 @@ def test_two_orders_match_finite_differences(case, dtypes):
         assert_close(np.concatenate([h.ravel() for h in product]), second, floor=1e-7)
 
 
+@pytest.mark.parametrize("name", ["numpy", "strict"])
+@pytest.mark.parametrize("factor", [1, -0.5])
+def test_a_plain_sum_has_the_gradient_of_explicit_ones(name, factor):
+    # The seed of grad stays a host number through sums and constant factors; vjp's never is one.
+    library = load(name)
+    for case in (case for case in CASES if case.strict or name == "numpy"):
+        xs = [library.asarray(a) for a in case.inputs(one_dtype(case) if factor < 0 else REAL)]
+        xp = diffqr.array_namespace(*xs)
+
+        def loss(xs, case=case, xp=xp):
+            y = outputs_of(case, xp, xs)[0]
+            return xp.sum(xp.real(y)) * factor
+
+        value, found = diffqr.value_and_grad(loss)(xs)
+        (expected,) = diffqr.vjp(loss, xs)[1](xp.ones_like(value))
+        for g, h in zip(found, expected, strict=True):
+            assert (type(g), g.dtype) == (type(h), h.dtype), case.name
+            assert_close(library.to_numpy(g), library.to_numpy(h))
+            assert not any(np.shares_memory(np.from_dlpack(g), np.from_dlpack(x)) for x in xs)
+
+
 def compare_with_numpy(name, case, dtypes, *, second):
     arrays = case.inputs(dtypes)
     directions = [np.asarray(gaussian(a.shape, a.dtype, 5 + i)) for i, a in enumerate(arrays)]

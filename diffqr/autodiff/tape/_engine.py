@@ -12,6 +12,7 @@ from diffqr.autodiff.tape._adapter import TapeBackend
 from diffqr.autodiff.tape._array import TapeArray
 from diffqr.autodiff.tape._graph import Node, Slot, Tape, Tracer, accumulate, bare, live, sweep
 from diffqr.autodiff.tape._recorder import Recorder
+from diffqr.autodiff.tape.rules import Uniform, dense
 from diffqr.backends import register_backend
 from diffqr.backends._backend import Backend
 from diffqr.ops import Array, Arrays
@@ -28,6 +29,11 @@ class TapeEngine(Engine):
         if isinstance(x, TapeArray):
             return x.copy()
         return self.recorder.array_type(x) if self.backend.storage(x) == "dense" else x
+
+    def seed(self, loss: Array) -> Array:
+        if isinstance(loss, TapeArray):
+            return super().seed(loss)
+        return Uniform(self.backend.xp, 1.0, (), loss.dtype, self.backend.device(loss))
 
     def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
         recorder, tape = self.recorder, Tape()
@@ -73,7 +79,7 @@ class TapeEngine(Engine):
         context = recorder.recording() if nested else contextlib.nullcontext()
         # Rules may compute an inf or a NaN in a place that they then mask.
         with np.errstate(all="ignore"), context:
-            for slot, g in zip(sinks, lift(seeds) if lift else seeds, strict=True):
+            for slot, g in zip(sinks, lift([*map(dense, seeds)]) if lift else seeds, strict=True):
                 accumulate(xp, found, slot, g)
             sweep(xp, order, found, lift)
         return found
@@ -82,7 +88,7 @@ class TapeEngine(Engine):
         """The state of a gradient, in memory that no other array in `given` has."""
         if g is None:
             return self.backend.xp.zeros(slot.shape, dtype=slot.dtype, device=device)
-        g = _state(g)
+        g = _state(dense(g))
         if type(g) is Tracer:
             return g
         if id(g) in given or getattr(g, "base", g) is not None or isinstance(g, np.generic):

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from diffqr.autodiff.tape.rules import fit
+from diffqr.autodiff.tape.rules import TAKE_UNIFORM, Uniform, dense, fit
 from diffqr.ops import Array
 
 Edge = tuple[Any, Callable[..., Any], Sequence[Any], Sequence[Any], dict[str, Any]]
@@ -126,9 +126,9 @@ def accumulate(xp: Any, cotangents: dict[Slot, Array], slot: Slot | None, g: Arr
     if slot is None or g is None:
         return
     if g.shape != slot.shape or g.dtype != slot.dtype:
-        g = fit(xp, g, slot)
+        g = fit(xp, dense(g), slot)
     earlier = cotangents.get(slot)
-    cotangents[slot] = g if earlier is None else earlier + g
+    cotangents[slot] = g if earlier is None else dense(earlier) + dense(g)
 
 
 def sweep(
@@ -144,11 +144,15 @@ def sweep(
             if (g := cotangents.pop(out, None)) is None:
                 continue
         else:
-            g = tuple([cotangents.pop(slot, None) for slot in out])
+            g = tuple([dense(cotangents.pop(slot, None)) for slot in out])
             if all(part is None for part in g):
                 continue
         for slot, rule, saved, args, kwargs in edges:
+            if type(g) is Uniform and rule not in TAKE_UNIFORM:
+                g = g.dense()
             result = rule(xp, g, *(saved if lift is None else map(lift, saved)), *args, **kwargs)
+            if type(g) is Uniform and id(result) in map(id, saved):
+                result = g.dense() * result  # a gradient never shares the memory of a value
             if type(slot) is Slot:
                 accumulate(xp, cotangents, slot, result)
             else:

@@ -21,9 +21,16 @@ from diffqr.autodiff.tape.rules._composites import ALIASING
 from diffqr.autodiff.tape.rules._declarations import ALSO_IN_LINALG, CONSTANT, REFUSED
 from diffqr.autodiff.tape.rules._memory import MEMORY, VIEWS, is_basic
 from diffqr.autodiff.tape.rules._terms import Rule, along, fit, kind
+from diffqr.autodiff.tape.rules._uniform import Uniform, dense
 
 RULES = _elementwise.RULES | _reductions.RULES | _memory.RULES | _linalg.RULES
 COMPOSITES = _composites.COMPOSITES | _linalg.COMPOSITES
+TAKE_UNIFORM = frozenset(
+    rule
+    for row in (*_elementwise.SCALINGS.values(), RULES["sum"], RULES["mean"])
+    for rule in (row if isinstance(row, tuple) else (row,))
+)
+"""The rules whose cotangent may be a `Uniform`."""
 
 __all__ = [
     "ALIASING",
@@ -33,9 +40,12 @@ __all__ = [
     "MEMORY",
     "REFUSED",
     "RULES",
+    "TAKE_UNIFORM",
     "VIEWS",
     "Rule",
+    "Uniform",
     "along",
+    "dense",
     "fit",
     "is_basic",
     "kind",

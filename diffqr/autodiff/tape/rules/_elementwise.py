@@ -31,7 +31,8 @@ def _larger(xp: Any, g: Array, x: Array, y: Array) -> Array:
     return xp.where(x == y, g / 2, xp.where(x > y, g, 0.0))
 
 
-RULES: Table = {
+# These rules only multiply, divide and negate `g`, which may thus be a `Uniform`.
+SCALINGS: Table = {
     "abs": lambda xp, g, x, /: g * sign(xp, x),
     "acos": lambda xp, g, x, /: -g / conj(xp, xp.sqrt((1 - x) * (1 + x))),
     "acosh": lambda xp, g, x, /: g / conj(xp, xp.sqrt(x - 1) * xp.sqrt(x + 1)),
@@ -39,7 +40,6 @@ RULES: Table = {
     "asinh": lambda xp, g, out, /: g / conj(xp, xp.cosh(out)),
     "atan": lambda xp, g, x, /: g / conj(xp, 1 + x * x),
     "atanh": lambda xp, g, x, /: g / conj(xp, (1 - x) * (1 + x)),
-    "conj": lambda xp, g, /: conj(xp, g),
     "cos": lambda xp, g, x, /: -g * conj(xp, xp.sin(x)),
     "cosh": lambda xp, g, x, /: g * conj(xp, xp.sinh(x)),
     "exp": lambda xp, g, out, /: g * conj(xp, out),
@@ -53,7 +53,6 @@ RULES: Table = {
     "positive": lambda xp, g, /: g,
     "real": lambda xp, g, /: g,
     "reciprocal": lambda xp, g, out, /: -g * conj(xp, out * out),
-    "sign": _sign,
     "sin": lambda xp, g, x, /: g * conj(xp, xp.cos(x)),
     "sinh": lambda xp, g, x, /: g * conj(xp, xp.cosh(x)),
     "sqrt": lambda xp, g, out, /: g / conj(xp, 2 * out),
@@ -78,6 +77,15 @@ RULES: Table = {
         lambda xp, g, x, out, /: g * xp.exp(x - out),
         lambda xp, g, y, out, /: g * xp.exp(y - out),
     ),
+    "multiply": (lambda xp, g, y, /: g * conj(xp, y), lambda xp, g, x, /: g * conj(xp, x)),
+    "nextafter": (lambda xp, g, /: g, None),
+    "pow": (_pow_base, _pow_exponent),
+    "remainder": (lambda xp, g, /: g, lambda xp, g, x, y, /: -g * xp.floor_divide(x, y)),
+    "subtract": (lambda xp, g, /: g, lambda xp, g, /: -g),
+}
+RULES: Table = SCALINGS | {
+    "conj": lambda xp, g, /: conj(xp, g),
+    "sign": _sign,
     "maximum": (
         lambda xp, g, x, y, /: _larger(xp, g, x, y),
         lambda xp, g, x, y, /: _larger(xp, g, y, x),
@@ -86,11 +94,6 @@ RULES: Table = {
         lambda xp, g, x, y, /: _larger(xp, g, y, x),
         lambda xp, g, x, y, /: _larger(xp, g, x, y),
     ),
-    "multiply": (lambda xp, g, y, /: g * conj(xp, y), lambda xp, g, x, /: g * conj(xp, x)),
-    "nextafter": (lambda xp, g, /: g, None),
-    "pow": (_pow_base, _pow_exponent),
-    "remainder": (lambda xp, g, /: g, lambda xp, g, x, y, /: -g * xp.floor_divide(x, y)),
-    "subtract": (lambda xp, g, /: g, lambda xp, g, /: -g),
     "where": (
         None,
         lambda xp, g, x, /: xp.where(x, g, 0.0),

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from diffqr.autodiff.tape.rules._terms import Table, along, axes_of, conj, promote, quotient, sign
+from diffqr.autodiff.tape.rules._uniform import Uniform
 from diffqr.ops import Array
 
 
@@ -20,6 +21,8 @@ def _count(like: Any, axis: Any) -> int:
 def _sum(
     xp: Any, g: Array, like: Any, /, axis: Any = None, *, dtype: Any = None, keepdims: bool = False
 ) -> Array:
+    if type(g) is Uniform:
+        return g.filling(g.value, like.shape)
     return xp.broadcast_to(g if axis is None else _keep(xp, g, like, axis), like.shape)
 
 

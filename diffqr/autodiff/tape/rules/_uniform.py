@@ -1,0 +1,49 @@
+"""A cotangent whose entries all equal a number that the host knows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from diffqr.ops import Array
+
+
+class Uniform:
+    """The seed of `grad`, for as long as it only meets sums and constant factors.
+
+    It spares the passes over memory that would multiply a loss's first derivatives by one.
+    """
+
+    __slots__ = ("device", "dtype", "shape", "value", "xp")
+
+    def __init__(self, xp: Any, value: float, shape: Any, dtype: Any, device: Any) -> None:
+        self.xp, self.value, self.shape, self.dtype, self.device = xp, value, shape, dtype, device
+
+    def filling(self, value: float, shape: tuple[int, ...]) -> Uniform:
+        """Another of this dtype and device."""
+        return Uniform(self.xp, value, shape, self.dtype, self.device)
+
+    def dense(self) -> Array:
+        """The same as an array."""
+        entry = self.xp.full((), self.value, dtype=self.dtype, device=self.device)
+        return self.xp.broadcast_to(entry, self.shape) if self.shape else entry
+
+    def __neg__(self) -> Uniform:
+        return self.filling(-self.value, self.shape)
+
+    def __mul__(self, other: Any) -> Any:
+        """The result may be `other` itself."""
+        if type(other) in (int, float):
+            return self.filling(self.value * other, self.shape)
+        if getattr(other, "shape", None) != self.shape or other.dtype != self.dtype:
+            return self.dense() * other
+        return other if self.value == 1 else self.value * other
+
+    def __truediv__(self, other: Any) -> Any:
+        if type(other) in (int, float) and other:
+            return self.filling(self.value / other, self.shape)
+        return self.dense() / other
+
+
+def dense(g: Any) -> Array:
+    """Any cotangent, as an array or None."""
+    return g.dense() if type(g) is Uniform else g
