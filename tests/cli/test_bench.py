@@ -100,7 +100,8 @@ def test_peers_stand_side_by_side(small, bench):
     for row in rows:
         peers = [row[key] for key in ("torch_ms", "jax_ms", "numpy_ms") if key in row]
         assert {"torch_ms", "jax_ms"} <= set(row)
-        assert row["speedup"] == min(peers) / row["call_ms"]
+        assert row["speedup"] == min(peers) / row["alike_ms"]
+        assert (row["alike_ms"] == row["call_ms"]) == (row["torch_ms"] == min(peers))
 
 
 def test_a_failing_peer_does_not_fail_the_row(small, bench, monkeypatch, capsys):

@@ -26,8 +26,9 @@ def test_each_row_is_checked_and_timed_beside_its_rivals(rows):
     status, found = rows(works, [Torch, Jax])
     assert status == 0 and len(found) == 6
     for row in found:
-        rivals = ["qr_ms"] if row["op"] in ("qr_pivoted", "qr_insert") else ["torch_ms", "jax_ms"]
-        assert row["gain"] == min(row[key] for key in rivals) / row["call_ms"]
+        rivals = [row[key] for key in ("qr_ms", "torch_ms", "jax_ms") if key in row]
+        assert ("qr_ms" in row) == (row["op"] in ("qr_pivoted", "qr_insert"))
+        assert row["gain"] == min(rivals) / row.get("alike_ms", row["call_ms"])
         assert (row["verdict"] == "ok") == (row["gain"] >= row["must"])
 
 

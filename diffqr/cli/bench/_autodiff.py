@@ -16,6 +16,7 @@ from diffqr.cli.bench._report import Case, verdict
 
 PROBLEM = Problem(4096, 32, 32)
 STEPS = 300  # of three operations each
+_ROUNDS = 7
 _MUST_US = 15.0
 _MUST_RATIO = 1.3
 
@@ -54,7 +55,10 @@ def _times(framework: Framework, loss: Function, by_hand: Function, x: Any) -> t
     expected, found = by_hand(x)[1], automatic(x)[1]
     if not xp.max(xp.abs(found - expected)) <= 1e-4 * xp.max(xp.abs(expected)):
         raise ArithmeticError("the gradient differs from the one found by hand")
-    return framework.call_ms(by_hand, [x]), framework.call_ms(automatic, [x])
+    # In turns, so that a change in the machine's load meets both.
+    rounds = [[framework.call_ms(f, [x]) for f in (by_hand, automatic)] for _ in range(_ROUNDS)]
+    hand, grad = np.median(rounds, axis=0).tolist()
+    return hand, grad
 
 
 def _per_operation(framework: Framework) -> Row:

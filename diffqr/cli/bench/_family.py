@@ -10,7 +10,7 @@ import diffqr
 from diffqr.cli._frameworks import Framework, Function, to_numpy
 from diffqr.cli._table import Row
 from diffqr.cli.bench._checks import WrongResult
-from diffqr.cli.bench._harness import Harness
+from diffqr.cli.bench._harness import Caller, Harness
 from diffqr.cli.bench._report import Case, verdict
 
 Random = Callable[..., Any]
@@ -32,7 +32,7 @@ class Work(NamedTuple):
     ours: Function
     compare: Callable[[Any, Sequence[Any]], tuple[Any, Any]]
     """From the result and the arguments, two host arrays that should be equal."""
-    peer: Callable[[Framework], Function | None] | None = None
+    peer: Caller | None = None
     """Each framework's own way. With none, the rival is `diffqr.qr` of the stacked arguments."""
 
 
@@ -50,11 +50,8 @@ def _compare_solutions(x: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
 
 
 def _own_lstsq(peer: Framework) -> Function | None:
-    if peer.name == "jax":
-        import jax
-
-        return jax.vmap(lambda a, b: peer.xp.linalg.lstsq(a, b)[0])
-    return peer.xp.linalg.lstsq if peer.name == "torch" else None  # CuPy's takes no batch
+    # CuPy's takes no batch, and JAX's is an SVD of one matrix after another, which takes seconds.
+    return peer.xp.linalg.lstsq if peer.name == "torch" else None
 
 
 def _compare_pivoted(result: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
@@ -147,21 +144,19 @@ def _measure(harness: Harness, work: Work) -> Row:
     error = float(np.abs(found - expected).max() / np.abs(expected).max()) * 2**23
     if not error <= _LIMIT:
         raise WrongResult(f"{error:.3g} eps from the host's result (limit {_LIMIT:.0f})")
-    call_ms, rivals = device.call_ms(work.ours, arguments), {}
     if work.peer is None:
         # New rows join R alone, so their rival forms no Q either.
         mode = "r" if len(arguments) > 1 else "reduced"
         stack = device.xp.concatenate(arguments, axis=1)
-        rivals["qr_ms"] = device.call_ms(functools.partial(diffqr.qr, mode=mode), [stack])
+        call_ms = device.call_ms(work.ours, arguments)
+        qr_ms = device.call_ms(functools.partial(diffqr.qr, mode=mode), [stack])
+        row: Row = {"call_ms": call_ms, "qr_ms": qr_ms, "speedup": qr_ms / call_ms}
     else:
-        for name, peer in harness.peers.items():
-            if own := work.peer(peer):
-                rivals |= harness.peer_time(name, own, arguments, work.name)
-    row: Row = {"error_eps": error, "call_ms": call_ms, **rivals}
-    if rivals:
-        gain = min(rivals.values()) / call_ms
+        row = harness.race(lambda _: work.ours, work.peer, arguments, harness.peers)
+    if "speedup" in row:
+        gain = row.pop("speedup")
         row |= {"gain": gain, "must": float(work.must), "verdict": verdict(gain >= work.must)}
-    return row
+    return {"error_eps": error, **row}
 
 
 def cases(harness: Harness) -> Iterator[Case]:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from diffqr.cli._frameworks import Framework, Function, median_ms
 from diffqr.cli._table import Row
 from diffqr.cli.bench._devices import Device, Work
 from diffqr.cli.bench._problem import Problem
+
+Caller = Callable[[Framework], Any]
+"""The function that does some work in a framework, or None if it has none."""
 
 _MOST_CALLS = 64  # in one graph
 
@@ -90,25 +93,39 @@ class Harness:
         computing = problem.flops(op) / self._rate(np.finfo(problem.dtype).dtype.name)
         return max(moving, computing) * 1e3
 
-    def peer_time(self, name: str, f: Function, args: Sequence[Any], work: str) -> Row:
+    def _peer_time(self, name: str, f: Function, args: Sequence[Any]) -> Row:
         """The time of a peer's whole call, under its key; nothing if the call fails."""
         peer = self.peers[name]
         try:
             return {f"{name}_ms": peer.call_ms(f, [peer.put(x) for x in args], brief=True)}
         except Exception as error:  # a peer's failure is no failure of the row
-            print(f"    {name} failed on {work}: {error}", file=sys.stderr)
+            print(f"    {name} failed on {len(args)} x {args[0].shape}: {error}", file=sys.stderr)
             return {}
 
-    def whole_calls(self, op: str, problem: Problem, peers: Sequence[str]) -> Row:
-        """Whole-call times of diffqr and `peers`. For the pullback they span both passes."""
-        f, args = function(op), [self.draw(problem)]
-        if op == "pullback":
-            f = self.device.with_backward(diffqr.qr)
-            args += self._cotangents(problem)
-        call_ms = self.device.call_ms(f, args)
+    def race(self, ours: Caller, theirs: Caller, args: Sequence[Any], peers: Iterable[str]) -> Row:
+        """Whole-call times of diffqr and of `peers`.
+
+        The frameworks differ in what any call costs them, so the speedup compares the fastest peer
+        with diffqr called through that same framework, which takes "alike_ms".
+        """
+        call_ms = self.device.call_ms(ours(self.device), args)
         times: Row = {}
         for name in peers:
-            if own := self.peers[name].own(op):
-                times |= self.peer_time(name, own, args, f"{op} of {problem}")
-        speedup = {"speedup": min(times.values()) / call_ms} if times else {}
-        return {"call_ms": call_ms, **times, **speedup}
+            if own := theirs(self.peers[name]):
+                times |= self._peer_time(name, own, args)
+        if not times:
+            return {"call_ms": call_ms}
+        key = min(times, key=times.__getitem__)
+        peer, alike_ms = self.peers[key.removesuffix("_ms")], call_ms
+        if peer.name != self.device.name:
+            alike_ms = peer.call_ms(ours(peer), [peer.put(x) for x in args])
+        return {"call_ms": call_ms, **times, "alike_ms": alike_ms, "speedup": times[key] / alike_ms}
+
+    def whole_calls(self, op: str, problem: Problem, peers: Iterable[str]) -> Row:
+        """The race for `op`. For the pullback it spans both passes."""
+
+        def ours(framework: Framework) -> Function:
+            return framework.with_backward(diffqr.qr) if op == "pullback" else function(op)
+
+        args = [self.draw(problem), *(self._cotangents(problem) if op == "pullback" else ())]
+        return self.race(ours, lambda peer: peer.own(op), args, peers)

@@ -35,13 +35,14 @@ class Case(NamedTuple):
 # The keys that each suite shows, with their widths on a terminal.
 _COLUMNS = {
     "workloads": "row:3 class:7 problem:22 op:8 error_eps:9 device_ms:9 roofline_ms:11 must_ms:7 "
-    "aim_ms:6 over_aim:8 verdict:7 call_ms:8 torch_ms:8 jax_ms:8 cupy_ms:8 speedup:7",
+    "aim_ms:6 over_aim:8 verdict:7 call_ms:8 torch_ms:8 jax_ms:8 cupy_ms:8 alike_ms:8 "
+    "speedup:7",
     "cpu": "row:3 problem:20 op:8 error_eps:9 diffqr_numpy_ms:15 diffqr_torch_ms:15 "
     "diffqr_jax_ms:13 numpy_ms:8 scipy_ms:8 torch_ms:8 jax_ms:8 ratio:6 must:5 verdict:7",
-    "sweep": "row:3 problem:28 error_eps:9 call_ms:8 torch_ms:8 jax_ms:8 cupy_ms:8 speedup:7 "
-    "verdict:7",
+    "sweep": "row:3 problem:28 error_eps:9 call_ms:8 torch_ms:8 jax_ms:8 cupy_ms:8 alike_ms:8 "
+    "speedup:7 verdict:7",
     "family": "row:3 op:16 problem:14 error_eps:9 call_ms:8 qr_ms:8 torch_ms:8 jax_ms:8 "
-    "cupy_ms:8 gain:6 must:5 verdict:7",
+    "cupy_ms:8 alike_ms:8 gain:6 must:5 verdict:7",
     "values": "problem:22 op:8 dense_ms:8 duplicate_columns:17 identical_rows:14 zero:6 mixed:6 "
     "verdict:7",
     "scaling": "problem:22 tenfold:7 op:8 device_ms:9 time_growth:11 peak_MiB:8 memory_growth:13 "
@@ -143,7 +144,7 @@ def run_suite(
     """
     start, device, widths = time.perf_counter(), harness.device, _widths(suite)
     if not harness.peers:
-        hidden = ("torch_ms", "jax_ms", "cupy_ms", "speedup")
+        hidden = ("torch_ms", "jax_ms", "cupy_ms", "alike_ms", "speedup")
         widths = {key: width for key, width in widths.items() if key not in hidden}
     report: Report = {
         "suite": suite,
