@@ -1,7 +1,7 @@
 // Triangular solves, products and the pullback of QR, with one matrix in each lane.
 #pragma once
 
-#include "lanes.h"
+#include "products.h"
 
 namespace {
 
@@ -12,7 +12,10 @@ void substitute(const Matrix<N>& s, const Matrix<N>& u, const Matrix<N>& inverse
   for (Index j = s.columns - 1; j >= 0; --j) {
     for (Index i = lower ? j : 0; i < s.rows; ++i) {
       const Index last = lower && i < s.columns ? i + 1 : s.columns;
-      s(i, j) = (s(i, j) - product<true>(u, s.transposed(), j, i, j + 1, last)) * inverse(0, j);
+      N x = s(i, j);
+      if (j + 1 < last)
+        x = x - dot<true>(&u(j, j + 1), u.across, &s(i, j + 1), s.across, last - j - 1);
+      s(i, j) = x * inverse(0, j);
     }
   }
 }
@@ -55,7 +58,7 @@ struct Product {
   static void run(const Args& args, Group<N> group) {
     const Matrix<N> a = group.load(args.a, args.m, args.k), b = group.load(args.b, args.k, args.n);
     const Matrix<N> c = group.take(args.m, args.n);
-    c.each([&](Index i, Index j, N& x) { x = product(a, b, i, j, 0, args.k); });
+    multiply<false, false>(a, b, false, [&](Index i, Index j, N x) { c(i, j) = x; });
     group.store(args.c, c);
   }
 };
@@ -94,10 +97,10 @@ struct Pullback {
     const Matrix<N> q_bar = has_q_bar ? group.load(args.q_bar, m, p) : q;
     const Matrix<N> r_bar = has_r_bar ? group.load(args.r_bar, p, n) : r;
     const Matrix<N> gram = group.take(p, p), big_m = group.take(p, p), inverse = group.take(1, k);
-    big_m.each([&](Index i, Index j, N& x) {
-      gram(i, j) = product<true>(q.transposed(), q_bar, i, j, 0, has_q_bar ? m : 0);
-      x = product<true>(r, r_bar.transposed(), j, i, j, has_r_bar ? n : 0) - gram(i, j);
-    });
+    multiply<true, false>(q.leading(has_q_bar ? m : 0, p).transposed(), q_bar, false,
+                          [&](Index i, Index j, N x) { gram(i, j) = x; });
+    multiply<false, true>(r_bar.leading(p, has_r_bar ? n : 0), r.transposed(), true,
+                          [&](Index i, Index j, N x) { big_m(i, j) = x - gram(i, j); });
     const Matrix<N> s = group.take(p, n);
     s.each([&](Index i, Index j, N& x) {
       x = i < j ? N{} : (big_m(j, i).conj() - big_m(i, j)) * N::all(i == j ? 0.5 : 1);
@@ -108,9 +111,8 @@ struct Pullback {
     if (tall) substitute(q_bar, r, inverse, false);
     if (has_r_bar) s.each([&](Index i, Index j, N& x) { x = x + r_bar(i, j); });
     const Matrix<N> x_bar = group.take(m, n);
-    x_bar.each([&](Index i, Index j, N& x) {
-      x = product(q, s, i, j, 0, p) + (tall ? q_bar(i, j) : N{});
-    });
+    multiply<false, false>(
+        q, s, false, [&](Index i, Index j, N x) { x_bar(i, j) = tall ? x + q_bar(i, j) : x; });
     group.store(args.x_bar, x_bar);
   }
 };

@@ -199,6 +199,8 @@ class Group {
     R* const base = entry(view, 0, 0) + first_ * view.batch * N::parts;
     const Index size = matrix.rows * matrix.columns;
     constexpr int width = N::lanes > N::parts ? N::lanes / N::parts : 1;
+    // An integer, since it may point past the array.
+    uintptr_t ahead = reinterpret_cast<uintptr_t>(base) + view.batch * N::parts * N::bytes;
     Index i = 0, j = 0;
     for (Index done = 0; done < size; done += width) {
       if (done + width > size)
@@ -209,6 +211,10 @@ class Group {
         if (e % N::parts == N::parts - 1 && ++j == matrix.columns) j = 0, ++i;
       }
       f(base + done * N::parts, entries);
+      // The next group's memory arrives, in order, while this group is worked on.
+      for (int l = 0; l < N::lanes; ++l, ahead += N::bytes) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      }
     }
   }
 
@@ -270,14 +276,6 @@ template <bool Conjugate, typename N>
   const Index half = n / 2;
   return dot<Conjugate>(x, x_step, y, y_step, half) +
          dot<Conjugate>(x + half * x_step, x_step, y + half * y_step, y_step, n - half);
-}
-
-// Entry (i, j) of A B, or of conj(A) B, summed over the inner indices from `first` to `last`.
-template <bool Conjugate = false, typename N>
-[[gnu::always_inline]] inline N product(const Matrix<N>& a, const Matrix<N>& b, Index i, Index j,
-                                        Index first, Index last) {
-  if (first >= last) return N{};
-  return dot<Conjugate>(&a(i, first), a.across, &b(first, j), b.down, last - first);
 }
 
 }  // namespace

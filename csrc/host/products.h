@@ -1,0 +1,76 @@
+// Products of matrices of Numbers, a tile of results at a time so that each load is used twice or
+// more.
+#pragma once
+
+#include "lanes.h"
+
+namespace {
+
+template <typename N>
+struct Tile {
+  static constexpr int rows = 4 / N::parts, columns = 2;  // fits in sixteen vector registers
+  N at[rows][columns];
+
+  template <typename F>
+  [[gnu::always_inline]] static void each(F&& f) {
+#pragma GCC unroll 4
+    for (int r = 0; r < rows; ++r) {
+#pragma GCC unroll 2
+      for (int c = 0; c < columns; ++c) f(r, c);
+    }
+  }
+};
+
+constexpr Index kLongestSum = 32;
+
+template <bool ConjA, bool ConjB, typename N>
+Tile<N> long_tile(const Matrix<N>& a, const Matrix<N>& b, Index i, Index j, Index first,
+                  Index last);
+
+// The tile of A B at (i, j), summed from `first` to `last`. Past an edge it repeats its first
+// entry.
+template <bool ConjA, bool ConjB, typename N>
+[[gnu::always_inline]] inline Tile<N> tile(const Matrix<N>& a, const Matrix<N>& b, Index i, Index j,
+                                           Index first, Index last) {
+  if (last - first > kLongestSum) return long_tile<ConjA, ConjB>(a, b, i, j, first, last);
+  Tile<N> sum;
+  const N *left[Tile<N>::rows], *right[Tile<N>::columns];
+  sum.each([&](int r, int c) {
+    sum.at[r][c] = N{};
+    left[r] = &a(i + r < a.rows ? i + r : i, 0), right[c] = &b(0, j + c < b.columns ? j + c : j);
+  });
+  for (Index k = first; k < last; ++k) {
+    sum.each([&](int r, int c) {
+      const N x = left[r][k * a.across], y = right[c][k * b.down];
+      sum.at[r][c] = sum.at[r][c] + (ConjA ? x.conj() : x) * (ConjB ? y.conj() : y);
+    });
+  }
+  return sum;
+}
+
+// Halving a long sum keeps its rounding from growing with its length.
+template <bool ConjA, bool ConjB, typename N>
+[[gnu::noinline]] Tile<N> long_tile(const Matrix<N>& a, const Matrix<N>& b, Index i, Index j,
+                                    Index first, Index last) {
+  const Index middle = (first + last) / 2;
+  Tile<N> sum = tile<ConjA, ConjB>(a, b, i, j, first, middle);
+  const Tile<N> rest = tile<ConjA, ConjB>(a, b, i, j, middle, last);
+  sum.each([&](int r, int c) { sum.at[r][c] = sum.at[r][c] + rest.at[r][c]; });
+  return sum;
+}
+
+// Calls put(i, j, entry) for all of A B, with either factor conjugated. `lower_b` promises zeros
+// above the diagonal of B.
+template <bool ConjA, bool ConjB, typename N, typename F>
+void multiply(const Matrix<N> a, const Matrix<N> b, bool lower_b, F&& put) {
+  for (Index i = 0; i < a.rows; i += Tile<N>::rows) {
+    for (Index j = 0; j < b.columns; j += Tile<N>::columns) {
+      const Tile<N> sum = tile<ConjA, ConjB>(a, b, i, j, lower_b ? j : 0, a.columns);
+      sum.each([&](int r, int c) {
+        if (i + r < a.rows && j + c < b.columns) put(i + r, j + c, sum.at[r][c]);
+      });
+    }
+  }
+}
+
+}  // namespace
