@@ -29,6 +29,9 @@ class NumpyBackend(NdarrayBackend):
             return super().apply(op, inputs, options, "never")
         return self.launch(target, op, inputs, options, stream=0)
 
+    def uses_lapack(self, x: Array) -> bool:
+        return True
+
     def pivot_order(self, x: Array) -> Array:
         from scipy.linalg import qr  # slow to import, and plain qr does without it
 

@@ -55,11 +55,23 @@ def test_a_partly_broadcast_solve_runs_in_the_core(lib):
 
 @on_the_cpu
 @once
-def test_a_large_matrix_stays_with_lapack(lib):
-    a = gaussian((200, 150), "float64")
-    (q, r), runs = counted(lambda: lib.call(diffqr.qr, a))
-    assert_close(q @ r, a, 32)
+@pytest.mark.parametrize("exponent", [0, -1000, 1019])
+def test_a_large_matrix_stays_with_lapack(lib, exponent):
+    # At the top of the range LAPACK alone overflows, since each column's norm is nearly the limit.
+    scale = 2.0**exponent
+    a = gaussian((200, 150), "float64") + 20 * np.eye(200, 150)
+    (q, r), runs = counted(lambda: lib.call(diffqr.qr, a * scale))
+    assert_close(q @ (r / scale), a, 32)
     assert runs == 0
+
+
+@pytest.mark.libraries("torch")
+@once
+def test_torch_keeps_lapacks_layout_and_its_operator_says_so(lib):
+    torch, x = lib.torch, lib.asarray(gaussian((200, 150), "float64"))
+    (q, r), _ = counted(lambda: diffqr.qr(x))
+    assert (q.stride(), r.stride()) == tuple(y.stride() for y in torch.linalg.qr(x))
+    torch.library.opcheck(torch.ops.diffqr.qr.default, (x, "reduced", False, None, "lapack"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -17,7 +17,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.func import debug_unwrap, vjp
 
 from diffqr.backends._masks import merge, pick
-from diffqr.backends._torch._operators import LIBRARY, OPERATORS
+from diffqr.backends._torch._operators import LIBRARY, OPERATORS, run_operator
 from diffqr.ops import Arrays, Library, Op, Options, Scope
 
 
@@ -109,8 +109,7 @@ class Call(Step):
         return _Function.apply(self, *inputs) if record else self.evaluate(inputs)
 
     def evaluate(self, inputs: Arrays) -> Arrays:
-        outputs = OPERATORS[self.op](*inputs, *self.options, self.route)
-        return outputs if isinstance(outputs, tuple) else (outputs,)
+        return run_operator(self.op, inputs, self.options, self.route)
 
     def save(self, inputs: Arrays, outputs: Arrays) -> Arrays:
         rules = self.op.rules

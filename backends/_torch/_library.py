@@ -79,6 +79,9 @@ class TorchBackend(Backend):
                 return self.matmul(a, b)
         return (a.to(dtype) @ b.to(dtype)).to(a.dtype)
 
+    def uses_lapack(self, x: Tensor) -> bool:
+        return type(x) is Tensor and x.is_cpu
+
     def qr(self, x: Tensor, mode: str) -> Arrays:
         q, r = torch.linalg.qr(x, mode=mode)
         return (r,) if mode == "r" else (q, r)
@@ -87,11 +90,15 @@ class TorchBackend(Backend):
         return tuple(torch.geqrf(x))
 
     def solve_triangular(self, t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
-        dtype = _exact_dtype(t)
-        x = torch.linalg.solve_triangular(
-            t.to(dtype), b.to(dtype), upper=upper, unitriangular=unit_diagonal
-        )
-        return x.to(t.dtype)
+        return _substitute(t, b, upper=upper, left=True, unitriangular=unit_diagonal)
+
+    def solve_from_right(self, t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
+        return _substitute(t, b, upper=upper, left=False, unitriangular=unit_diagonal)
+
+
+def _substitute(t: Tensor, b: Tensor, **options: bool) -> Tensor:
+    dtype = _exact_dtype(t)
+    return torch.linalg.solve_triangular(t.to(dtype), b.to(dtype), **options).to(t.dtype)
 
 
 def _conj(x: Tensor) -> Tensor:

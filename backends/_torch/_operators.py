@@ -11,13 +11,15 @@ from torch.utils.dlpack import to_dlpack
 
 from diffqr.backends._backend import Backend
 from diffqr.backends._launch import choose_target, find_problem
-from diffqr.ops import Arrays, Op, Options, Scope
+from diffqr.ops import QR, Arrays, Op, Options, Scope
 
 LIBRARY = torch.library.Library("diffqr", "DEF")
 OPERATORS: dict[Op, Any] = {}
 
 _SCHEMA_TYPES = {bool: "bool", int: "int", str: "str", float: "float", float | None: "float?"}
 _GPU_PLATFORM = "rocm" if torch.version.hip else "cuda"
+# The portable route with column-major results, which spares a copy of LAPACK's factors.
+_LAPACK = "lapack"
 
 
 def define_operator(backend: Backend, op: Op) -> None:
@@ -31,7 +33,7 @@ def define_operator(backend: Backend, op: Op) -> None:
     def fake(*arguments: Any) -> Any:
         inputs = [None if x is None else tuple(x.shape) for x in arguments[:count]]
         shapes = op.shapes(*inputs, *arguments[count:-1])
-        outputs = tuple(arguments[0].new_empty(shape) for shape in shapes)
+        outputs = tuple(_lay_out(arguments[0].new_empty(s), arguments[-1]) for s in shapes)
         return outputs if len(outputs) > 1 else outputs[0]
 
     parameters = [f"Tensor{'?' if name in op.optional else ''} {name}" for name in op.inputs]
@@ -46,6 +48,20 @@ def define_operator(backend: Backend, op: Op) -> None:
     torch.library.register_fake(OPERATORS[op], fake, lib=LIBRARY)
 
 
+def run_operator(op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+    """Call the operator of `op`."""
+    x = inputs[0]
+    eager_qr = x.is_cpu and op is QR and route == "auto" and type(x) is torch.Tensor
+    if eager_qr and choose_target(op, inputs, "cpu", 0, route) is None:
+        route = _LAPACK
+    outputs = OPERATORS[op](*inputs, *options, route)
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def _lay_out(y: torch.Tensor, route: str) -> torch.Tensor:
+    return y.mT.contiguous().mT if route == _LAPACK else y.contiguous()
+
+
 def _run(backend: Backend, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
     first = inputs[0]
     if first.is_cuda:
@@ -54,11 +70,11 @@ def _run(backend: Backend, op: Op, inputs: Arrays, options: Options, route: str)
         if target is not None:
             stream = torch.cuda.current_stream(index).cuda_stream
             return _launch(backend, target, op, inputs, options, stream)
-    elif (target := choose_target(op, inputs, first.device.type, 0, route)) is not None:
+    elif route != _LAPACK and (target := choose_target(op, inputs, first.device.type, 0, route)):
         return _launch(backend, target, op, inputs, options, stream=0)
     # Compiled graphs count on the layout that the fake kernel states, and on owning the result.
     outputs = op.portable(Scope(backend), *inputs, *options)
-    return tuple(y.resolve_conj().contiguous().detach() for y in outputs)
+    return tuple(_lay_out(y.resolve_conj(), route).detach() for y in outputs)
 
 
 def _launch(

@@ -49,6 +49,10 @@ class Library(ABC):
         """``a @ b``."""
         return a @ b
 
+    def uses_lapack(self, x: Array) -> bool:
+        """Whether `qr` of `x` is LAPACK's, with results that can be read at once and at no cost."""
+        return False
+
     def qr(self, x: Array, mode: str) -> Arrays:
         """``(q, r)``, or ``(r,)`` in mode "r"."""
         if mode == "r":
@@ -66,3 +70,9 @@ class Library(ABC):
     def solve_triangular(self, t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
         """The x of ``t @ x = b``, reading only the triangle of `t`."""
         return substitute(self.xp, t, b, upper, unit_diagonal)
+
+    def solve_from_right(self, t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
+        """The x of ``x @ t = b``, likewise."""
+        transpose = self.xp.matrix_transpose
+        x = self.solve_triangular(transpose(t), transpose(b), not upper, unit_diagonal)
+        return transpose(x)

@@ -16,21 +16,39 @@ def _shapes(x: Shape, mode: str, *options: Any) -> tuple[Shape, ...]:
     return ((*batch, p, n),) if mode == "r" else ((*batch, m, p), (*batch, p, n))
 
 
+def _is_in_range(xp: Any, r: Array) -> bool:
+    """Whether each column of R is zero, or so far from the limits that its squares are normal."""
+    size = xp.max(xp.abs(r), axis=-2)
+    least = float(xp.finfo(size.dtype).smallest_normal) ** 0.5
+    return bool(xp.all((size == 0) | ((size > least) & (size < 1 / least))))
+
+
+def _factor(scope: Scope, x: Array, mode: str) -> Arrays:
+    """The library's factors, safe at any scale."""
+    xp, library = scope.xp, scope.library
+    if library.uses_lapack(x):  # R then shows whether the passes that scale x can be spared
+        factors = library.qr(x, mode)
+        if _is_in_range(xp, factors[-1]):
+            return factors
+    # Scaling a column scales that column of R and nothing else, and is exact for powers of two.
+    scales = column_scales(xp, x)
+    *qs, r = library.qr(x * (1 / scales), mode)
+    return *qs, xp.triu(r * scales)
+
+
 def _portable(scope: Scope, x: Array, mode: str, positive: bool, rtol: float | None) -> Arrays:
     xp = scope.xp
     if is_empty(x):
         *q_shapes, r_shape = _shapes(x.shape, mode)
         qs = [zeros(scope, s, x) + identity(scope, s[-2], s[-1], x) for s in q_shapes]
         return *qs, zeros(scope, r_shape, x)
-    # Scaling a column scales that column of R and nothing else, and is exact for powers of two.
-    scales = column_scales(xp, x)
-    *qs, r = scope.library.qr(x * (1 / scales), mode)
+    *qs, r = _factor(scope, x, mode)
     if positive:
         pivots = pad_columns(scope, xp.real(xp.linalg.diagonal(r)), r.shape[-2])
         flip = pivots < 0
         qs = [xp.where(flip[..., None, :], -q, q) for q in qs]
-        r = xp.where(flip[..., None], -r, r)
-    return *qs, xp.triu(r * scales)
+        r = xp.triu(xp.where(flip[..., None], -r, r))
+    return *qs, r
 
 
 def _plan(dtype: str, shapes: Any, mode: str, positive: bool, rtol: float | None) -> dict[str, Any]:

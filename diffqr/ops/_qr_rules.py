@@ -7,7 +7,7 @@ for square Q), and low(X) is the strict lower triangle of X plus half its diagon
 from typing import Any
 
 from diffqr.ops._matmul import matmul
-from diffqr.ops._matrices import adjoint, identity, is_empty, pad_columns, zeros
+from diffqr.ops._matrices import adjoint, identity, is_empty, pad_columns, total, zeros
 from diffqr.ops._op import Array, Arrays, Op, Scope, Shape
 from diffqr.ops._triangular import solve_triangular
 
@@ -40,7 +40,7 @@ def _divide(scope: Scope, b: Array, r: Array, rtol: float | None, *, adjoint: bo
     dead = _dead_pivots(scope, r[..., :k, :], rtol)
     columns, rows = dead[..., None, :], dead[..., None]
     r1 = xp.where(rows | columns, identity(scope, k, k, r), r[..., :k, :k])
-    b = xp.where(columns, zeros(scope, (), b), b)
+    b = b * scope.library.cast(~columns, b.dtype)  # several times as fast as a where
     return solve_triangular(scope, r1, b, left=False, adjoint=adjoint)
 
 
@@ -54,6 +54,7 @@ def _pullback(
     # The transpose of the pushforward below:
     #     M = Rbar R^H - Q^H Qbar        N = low(M^H - M)[:, :k]
     #     Xbar = Q Rbar + [(P Qbar + Q N) R1^-H, 0]
+    # All that Q multiplies is gathered first, so that there is one such product.
     xp = scope.xp
     (m, p), n = q.shape[-2:], r.shape[-1]
     k = min(p, n)
@@ -74,12 +75,10 @@ def _pullback(
     m_left, overlap = block(p, k)
     m_top = m_left if p == k else block(k, p)[0]
     low = _low(xp, adjoint(xp, m_top) - m_left)
-    if p < m and q_bar is not None:
-        b = q_bar + matmul(scope, q, low - overlap)
-    else:
-        b = matmul(scope, q, low)
-    x_bar = pad_columns(scope, _divide(scope, b, r, rtol, adjoint=True), n)
-    return (x_bar if r_bar is None else x_bar + matmul(scope, q, r_bar),)
+    tall = p < m and q_bar is not None
+    small = _divide(scope, low - overlap if tall else low, r, rtol, adjoint=True)
+    x_bar = matmul(scope, q, total(pad_columns(scope, small, n), r_bar))
+    return (x_bar + _divide(scope, q_bar, r, rtol, adjoint=True) if tall else x_bar,)
 
 
 def _pullback_plan(dtype: str, shapes: tuple[Shape, ...], rtol: float | None) -> dict[str, Any]:

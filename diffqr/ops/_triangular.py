@@ -24,15 +24,13 @@ def solve_triangular(
 def _portable(
     scope: Scope, t: Array, b: Array, upper: bool, left: bool, unit_diagonal: bool, adjoint: bool
 ) -> Arrays:
-    xp, solve = scope.xp, scope.library.solve_triangular
+    xp, library = scope.xp, scope.library
     if _matrices.is_empty(b):
         return (xp.zeros_like(b),)
     if adjoint:
         t, upper = _matrices.adjoint(xp, t), not upper
-    if left:
-        return (solve(t, b, upper, unit_diagonal),)
-    transpose = xp.matrix_transpose
-    return (transpose(solve(transpose(t), transpose(b), not upper, unit_diagonal)),)
+    solve = library.solve_triangular if left else library.solve_from_right
+    return (solve(t, b, upper, unit_diagonal),)
 
 
 def _part_read(xp: Any, t: Array, upper: bool, unit_diagonal: bool) -> Array:
