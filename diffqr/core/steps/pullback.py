@@ -22,6 +22,7 @@ _TEAMS = {
 # Teams that stream a tall matrix do better with more entries to a thread.
 _SHARING_TEAMS = {(32, 4): (4, 8), (32, 8): (8, 8)}
 _SHARING_THREADS = 256
+_SHARING_BLOCKS = 4  # for each multiprocessor
 _MOST_CHUNKS = 8  # that a team walks through while multiprocessors are idle
 
 
@@ -74,7 +75,8 @@ def try_launch(
     if scarce and chunks > 2 and (shared := _choose(limits, program.dtype, size, True, True)):
         kernel, sharers = shared, shared.teams
     if scarce and chunks > sharers * (_MOST_CHUNKS if size <= 32 else 2):
-        pieces = min(ceil_div(chunks, sharers), ceil_div(4 * limits.multiprocessors, batch))
+        most = ceil_div(_SHARING_BLOCKS * limits.multiprocessors, batch)
+        pieces = min(ceil_div(chunks, sharers), most)
     if pieces > 1 and size > 96:  # the tensor cores are faster then
         return False
     if pieces > 1 and q_bar:
