@@ -66,6 +66,10 @@ class Backend(Library):
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
         refuse_core(op, self.name, route)
+        return self.run_portable(op, inputs, options, "never")
+
+    def run_portable(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+        """Run the portable form, with the ops within it on `route`."""
         # Libraries built on NumPy would warn of the infinities and NaNs that are valid results.
         with np.errstate(all="ignore"):
-            return op.portable(Scope(self), *inputs, *options)
+            return op.portable(Scope(self, route), *inputs, *options)

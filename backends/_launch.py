@@ -69,6 +69,11 @@ def choose_target(
     return target
 
 
+def inner_route(platform: str, route: str) -> str:
+    """The route of the ops within a portable form. The CPU has kernels for parts of a solver."""
+    return "auto" if platform == "cpu" and route == "auto" else "never"
+
+
 def plan_options(
     op: Op, dtype: str, shapes: tuple[Shape | None, ...], options: Options
 ) -> tuple[tuple[str, Any], ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import array_api_compat.numpy as xp
 import numpy as np
 
-from diffqr.backends._launch import choose_target
+from diffqr.backends._launch import choose_target, inner_route
 from diffqr.backends._ndarray import NdarrayBackend
 from diffqr.ops import Array, Arrays, Op, Options
 
@@ -26,13 +26,16 @@ class NumpyBackend(NdarrayBackend):
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
         target = choose_target(op, inputs, "cpu", 0, route)
         if target is None:
-            return super().apply(op, inputs, options, "never")
+            return self.run_portable(op, inputs, options, inner_route("cpu", route))
         return self.launch(target, op, inputs, options, stream=0)
 
     def uses_lapack(self, x: Array) -> bool:
         return True
 
     def pivot_order(self, x: Array) -> Array:
+        # LAPACK takes a Python call per matrix, and the array steps a few dozen per column.
+        if math.prod(x.shape[:-2]) > 16 * x.shape[-1] and x.shape[-1] <= 8:
+            return super().pivot_order(x)
         from scipy.linalg import qr  # slow to import, and plain qr does without it
 
         order = np.empty((*x.shape[:-2], x.shape[-1]), np.intp)

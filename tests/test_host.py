@@ -11,6 +11,7 @@ import scipy.linalg
 import diffqr
 from diffqr import core
 from tests.core.machines import DTYPES, INSTRUCTION_SETS, assert_close, gaussian, machine, wide
+from tests.libraries import as_tuple
 
 on_the_cpu = pytest.mark.libraries("numpy", "torch", "jax")
 once = pytest.mark.routes("portable")  # the tests choose their own route
@@ -51,6 +52,23 @@ def test_a_partly_broadcast_solve_runs_in_the_core(lib):
     x, runs = counted(lambda: lib.call(diffqr.solve_triangular, t, b, upper=True))
     assert_close(x, scipy.linalg.solve_triangular(t, b), 16)
     assert runs == 1
+
+
+@on_the_cpu
+@once
+@pytest.mark.parametrize("function", [diffqr.solve, diffqr.lstsq], ids=lambda f: f.__name__)
+def test_a_solver_without_a_kernel_uses_those_of_its_parts(lib, function):
+    a, b = gaussian((70, 4, 4), "float64") + 4 * np.eye(4), gaussian((70, 4, 2), "float64", 1)
+    results, runs = counted(lambda: lib.call(function, a, b))
+    assert_close(as_tuple(results)[0], np.linalg.solve(a, b), 256)
+    assert runs >= 2
+
+
+@pytest.mark.parametrize("shape", [(200, 9, 5), (200, 3, 8)], ids=str)
+def test_numpy_pivots_a_large_batch_as_lapack_does(shape):
+    a = gaussian(shape, "complex128")
+    expected = [scipy.linalg.qr(x, pivoting=True)[2] for x in a]
+    np.testing.assert_array_equal(diffqr.qr_pivoted(a).P, expected)
 
 
 @on_the_cpu

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from diffqr import core
 from diffqr.backends._jax._ffi import lower_to_core, register_handler
-from diffqr.backends._launch import choose_target, plan_options
+from diffqr.backends._launch import choose_target, inner_route, plan_options
 from diffqr.backends._masks import merge, pick
 from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape
 
@@ -39,8 +39,9 @@ class Call:
     def bind(self, *operands: Array) -> Arrays:
         return tuple(_value.bind(*operands, step=self))
 
-    def formula(self, *operands: Array) -> Arrays:
-        return self.op.portable(Scope(self.library), *merge(self.present, operands), *self.options)
+    def formula(self, *operands: Array, route: str = "never") -> Arrays:
+        scope = Scope(self.library, route)
+        return self.op.portable(scope, *merge(self.present, operands), *self.options)
 
     def shapes(self, *operands: Shape) -> tuple[Shape, ...]:
         return self.op.shapes(*merge(self.present, operands), *self.options)
@@ -133,7 +134,8 @@ def _lower_value(platform: str, ctx: Any, *operands: Any, step: Call) -> Any:
     route = "never" if exporting and step.route == "auto" else step.route
     target = choose_target(op, tuple(ctx.avals_in), platform, 0, route, register_handler)
     if target is None:
-        return _lower(ctx, *operands, step=step)
+        formula = functools.partial(step.formula, route=inner_route(platform, route))
+        return mlir.lower_fun(formula, multiple_results=True)(ctx, *operands)
     assert op.plan is not None
     shapes = merge(step.present, [aval.shape for aval in ctx.avals_in])
     options = plan_options(op, ctx.avals_in[0].dtype.name, shapes, step.options)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from diffqr.backends._backend import Backend
-from diffqr.backends._launch import choose_target, find_problem
+from diffqr.backends._launch import choose_target, find_problem, inner_route
 from diffqr.ops import QR, Arrays, Op, Options, Scope
 
 LIBRARY = torch.library.Library("diffqr", "DEF")
@@ -73,7 +73,7 @@ def _run(backend: Backend, op: Op, inputs: Arrays, options: Options, route: str)
     elif route != _LAPACK and (target := choose_target(op, inputs, first.device.type, 0, route)):
         return _launch(backend, target, op, inputs, options, stream=0)
     # Compiled graphs count on the layout that the fake kernel states, and on owning the result.
-    outputs = op.portable(Scope(backend), *inputs, *options)
+    outputs = op.portable(Scope(backend, inner_route(first.device.type, route)), *inputs, *options)
     return tuple(_lay_out(y.resolve_conj(), route).detach() for y in outputs)
 
 
