@@ -18,9 +18,10 @@ def use_core(when: str) -> AbstractContextManager[None]:
     Parameters
     ----------
     when : {"auto", "always", "never"}
-        "auto" takes the core on CUDA devices. "always" raises a RuntimeError where the core cannot
-        run. "never" takes the framework's own routines. Outside any block the choice is that of
-        the environment variable ``DIFFQR_CORE`` at import, else "auto".
+        "auto" takes the core on CUDA devices, and for small matrices on the CPU. "always" raises a
+        RuntimeError where the core cannot run. "never" takes the framework's own routines. Outside
+        any block the choice is that of the environment variable ``DIFFQR_CORE`` at import, else
+        "auto".
 
     Notes
     -----
@@ -89,6 +90,13 @@ def show_config() -> None:
     """Print the backends and their devices, the state of the core, and what is missing.
 
     It imports every installed framework.
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> diffqr.show_config()  # doctest: +ELLIPSIS
+    diffqr ...
+    python ...
     """
     rows = {
         "diffqr": _version(),

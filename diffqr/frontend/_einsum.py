@@ -8,6 +8,7 @@ from diffqr import ops
 from diffqr.backends import current_route
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._structured import Diagonal
+from diffqr.frontend._types import A, Operand
 from diffqr.ops import Array
 
 Labels = list[str]
@@ -18,7 +19,7 @@ class _Term(NamedTuple):
     labels: Labels
 
 
-def einsum(subscripts: str, /, *operands: Array) -> Array:
+def einsum(subscripts: str, /, *operands: Operand[A]) -> A:
     """Sum products of entries as NumPy's ``einsum`` does, in full working precision.
 
     Parameters

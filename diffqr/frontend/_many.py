@@ -5,13 +5,14 @@ leading blocks of the padded ones. The derivative takes the added pivots for dea
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 from diffqr import ops
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._options import factor_options
 from diffqr.frontend._qr import QRResult, qr
 from diffqr.frontend._structured import Diagonal
+from diffqr.frontend._types import A, Operand, WithQ
 from diffqr.ops import Array, Options, Scope
 
 _SIZES = (16, 32, 64, 96, 128)  # a matrix shares a call with those whose longer side is as near
@@ -59,6 +60,28 @@ def _factor(members: Sequence[Operands], options: Options) -> list[Any]:
     ]
 
 
+@overload
+def qr_many(
+    xs: Iterable[Operand[A]],
+    /,
+    *,
+    mode: WithQ = ...,
+    positive: bool = ...,
+    rtol: float | None = ...,
+) -> list[QRResult[A]]: ...
+@overload
+def qr_many(
+    xs: Iterable[Operand[A]],
+    /,
+    *,
+    mode: Literal["r"],
+    positive: bool = ...,
+    rtol: float | None = ...,
+) -> list[A]: ...
+@overload
+def qr_many(
+    xs: Iterable[Operand[A]], /, *, mode: str, positive: bool = ..., rtol: float | None = ...
+) -> list[Any]: ...
 def qr_many(
     xs: Iterable[Array],
     /,

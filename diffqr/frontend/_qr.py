@@ -1,42 +1,50 @@
 """The QR factorisation, and its derivative rules as functions."""
 
-from typing import Literal, NamedTuple, overload
+from typing import Any, Generic, Literal, NamedTuple, overload
 
 from diffqr import ops
 from diffqr.frontend._operands import Operands, apply_in_place
 from diffqr.frontend._options import factor_options, tolerance
 from diffqr.frontend._structured import Diagonal, Structured
+from diffqr.frontend._types import A, Operand, WithQ
 from diffqr.ops import Array
 
 
-class QRResult(NamedTuple):
-    """The factors of ``x = Q @ R``."""
+class QRResult(NamedTuple, Generic[A]):
+    """The factors of ``x = Q @ R``.
 
-    Q: Array
-    R: Array
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> factors = diffqr.qr(np.ones((5, 3)))
+    >>> factors.Q.shape, factors.R.shape
+    ((5, 3), (3, 3))
+    """
+
+    Q: A
+    R: A
 
 
-class QRTangents(NamedTuple):
+class QRTangents(NamedTuple, Generic[A]):
     """The tangents of Q and R."""
 
-    dq: Array
-    dr: Array
+    dq: A
+    dr: A
 
 
 @overload
 def qr(
-    x: Array,
-    /,
-    *,
-    mode: Literal["reduced", "complete"] = "reduced",
-    positive: bool = False,
-    rtol: float | None = None,
-) -> QRResult: ...
+    x: Operand[A], /, *, mode: WithQ = ..., positive: bool = ..., rtol: float | None = ...
+) -> QRResult[A]: ...
 @overload
-def qr(x: Array, /, *, mode: str, positive: bool = False, rtol: float | None = None) -> Array: ...
+def qr(
+    x: Operand[A], /, *, mode: Literal["r"], positive: bool = ..., rtol: float | None = ...
+) -> A: ...
+@overload
+def qr(x: Operand[A], /, *, mode: str, positive: bool = ..., rtol: float | None = ...) -> Any: ...
 def qr(
     x: Array, /, *, mode: str = "reduced", positive: bool = False, rtol: float | None = None
-) -> QRResult | Array:
+) -> Any:
     """Factor each matrix of `x` into orthonormal columns and an upper triangle.
 
     Parameters
@@ -105,14 +113,14 @@ def require_factors(operands: Operands) -> tuple[int, int, int]:
 
 
 def qr_pullback(
-    q: Array,
-    r: Array,
-    q_bar: Array | None = None,
-    r_bar: Array | None = None,
+    q: Operand[A],
+    r: Operand[A],
+    q_bar: Operand[A] | None = None,
+    r_bar: Operand[A] | None = None,
     /,
     *,
     rtol: float | None = None,
-) -> Array:
+) -> A:
     """Turn the gradients of a loss in Q and R into its gradient in ``x = Q @ R``.
 
     Parameters
@@ -154,7 +162,9 @@ def qr_pullback(
     return operands.apply(op, options)[0]
 
 
-def qr_pushforward(q: Array, r: Array, dx: Array, /, *, rtol: float | None = None) -> QRTangents:
+def qr_pushforward(
+    q: Operand[A], r: Operand[A], dx: Operand[A], /, *, rtol: float | None = None
+) -> QRTangents[A]:
     """Find how Q and R move when ``x = Q @ R`` moves along `dx`.
 
     Parameters

@@ -1,22 +1,22 @@
 """QR in LAPACK's packed form, and what can be done with its reflectors."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from diffqr import ops
 from diffqr.frontend._form import Stored
 from diffqr.frontend._operands import Operands, apply_in_place
 from diffqr.frontend._options import flag
-from diffqr.ops import Array
+from diffqr.frontend._types import A, Operand
 
 
-class GeqrfResult(NamedTuple):
+class GeqrfResult(NamedTuple, Generic[A]):
     """R and the reflectors in one matrix, and the reflectors' coefficients."""
 
-    H: Array
-    tau: Array
+    H: A
+    tau: A
 
 
-def geqrf(x: Array, /) -> GeqrfResult:
+def geqrf(x: Operand[A], /) -> GeqrfResult[A]:
     """Factor each matrix of `x`, leaving Q as a product of Householder reflectors.
 
     Parameters
@@ -61,7 +61,7 @@ def _require_reflectors(operands: Operands) -> tuple[int, int]:
     return m, n
 
 
-def householder_product(h: Array, tau: Array, /) -> Array:
+def householder_product(h: Operand[A], tau: Operand[A], /) -> A:
     """Multiply reflectors out, to the first n columns of Q.
 
     Parameters
@@ -95,8 +95,8 @@ def householder_product(h: Array, tau: Array, /) -> Array:
 
 
 def apply_q(
-    h: Array, tau: Array, c: Array, /, *, left: bool = True, adjoint: bool = False
-) -> Array:
+    h: Operand[A], tau: Operand[A], c: Operand[A], /, *, left: bool = True, adjoint: bool = False
+) -> A:
     """Multiply `c` by the complete, m x m Q of some reflectors, without forming it.
 
     Parameters

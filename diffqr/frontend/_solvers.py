@@ -1,7 +1,7 @@
 """Linear systems, least squares and determinants."""
 
 from numbers import Number
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from diffqr import ops
 from diffqr.frontend._algebra import Pair
@@ -10,22 +10,31 @@ from diffqr.frontend._operands import Operands
 from diffqr.frontend._options import amount, flag, tolerance
 from diffqr.frontend._structured import Diagonal, Triangular
 from diffqr.frontend._triangular import substitute
+from diffqr.frontend._types import A, Operand
 from diffqr.ops import Array, Arrays, Options
 
 
-class LstsqResult(NamedTuple):
-    """The solution, the squared norm of each residual, and the rank."""
+class LstsqResult(NamedTuple, Generic[A]):
+    """The solution, the squared norm of each residual, and the rank.
 
-    solution: Array
-    residuals: Array
+    Examples
+    --------
+    >>> import diffqr
+    >>> fit = diffqr.lstsq([[1], [1]], [1, 3])
+    >>> fit.solution.round(12), float(fit.residuals.round(12)), int(fit.rank)
+    (array([2.]), 2.0, 1)
+    """
+
+    solution: A
+    residuals: A
     rank: Array
 
 
-class SlogdetResult(NamedTuple):
+class SlogdetResult(NamedTuple, Generic[A]):
     """The determinant is ``sign * exp(logabsdet)``."""
 
-    sign: Array
-    logabsdet: Array
+    sign: A
+    logabsdet: A
 
 
 def _require_square(operands: Operands) -> None:
@@ -52,7 +61,7 @@ def _make_system(operands: Operands) -> bool:
     return is_vector
 
 
-def solve(a: Array, b: Array, /) -> Array:
+def solve(a: Operand[A], b: Operand[A], /) -> A:
     """Solve ``a @ x = b`` by QR.
 
     Parameters
@@ -109,14 +118,14 @@ def _damped(operands: Operands, damp: Array, options: Options) -> Arrays:
 
 
 def lstsq(
-    a: Array,
-    b: Array,
+    a: Operand[A],
+    b: Operand[A],
     /,
     *,
     damp: float | Array = 0.0,
     rtol: float | None = None,
     assume_full_rank: bool = False,
-) -> LstsqResult:
+) -> LstsqResult[A]:
     """Find the shortest x that minimises ``|a @ x - b|^2 + damp^2 |x|^2``.
 
     Parameters
@@ -176,7 +185,7 @@ def lstsq(
     return LstsqResult(x, residuals, rank)
 
 
-def slogdet(x: Array, /) -> SlogdetResult:
+def slogdet(x: Operand[A], /) -> SlogdetResult[A]:
     """Find the sign of each determinant, and the logarithm of its magnitude.
 
     Parameters

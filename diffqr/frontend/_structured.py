@@ -12,6 +12,7 @@ from diffqr.frontend import _algebra
 from diffqr.frontend._form import Form, Stored, backend_of, is_complex, triangle
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._options import flag
+from diffqr.frontend._types import A, Operand
 from diffqr.ops import Array
 
 # The libraries' functions that their arrays' operators call, and the methods that answer them.
@@ -141,7 +142,7 @@ class Diagonal(Structured):
     array([[1.-2.j, 3.+1.j]])
     """
 
-    def __new__(cls, v: Array) -> Any:
+    def __new__(cls, v: Array) -> Diagonal:
         if isinstance(v, Structured):
             return _diagonal_part("Diagonal", v, v.form.unit_diagonal)
         v = _checked("Diagonal", "v", v).arrays[0]
@@ -170,7 +171,7 @@ class Triangular(Structured):
            [2., 4.]])
     """
 
-    def __new__(cls, t: Array, *, upper: bool, unit_diagonal: bool = False) -> Any:
+    def __new__(cls, t: Array, *, upper: bool, unit_diagonal: bool = False) -> Triangular:
         side = "upper" if flag("Triangular", "upper", upper) else "lower"
         unit = flag("Triangular", "unit_diagonal", unit_diagonal)
         t = _structured("Triangular", "t", t)
@@ -219,7 +220,7 @@ def Transpose(x: Array, /) -> Structured:
     return _structured("Transpose", "x", x).T
 
 
-def matmul(a: Array, b: Array, /) -> Any:
+def matmul(a: Operand[A], b: Operand[A], /) -> A:
     """Multiply matrices in full working precision, whatever TF32 or autocast say.
 
     Parameters
@@ -247,7 +248,7 @@ def flatten(x: Structured) -> tuple[Array, Form]:
     return x.base, x.form
 
 
-def rebuild(base: Any, form: Form) -> Structured:
+def rebuild(base: Any, form: Form) -> Any:
     """The inverse of `flatten`. It checks nothing, since transforms put any object in `base`."""
     x: Structured = object.__new__(_CLASSES[tuple(form)])
     x.base = base
@@ -278,7 +279,7 @@ def _structured(function: str, name: str, x: Any) -> Structured:
     return rebuild(operands.arrays[0], Form())
 
 
-def _diagonal_part(function: str, x: Structured, unit: bool) -> Structured:
+def _diagonal_part(function: str, x: Structured, unit: bool) -> Any:
     if x.shape[-2] != x.shape[-1]:
         raise ValueError(f"{function}: a structured operand must be square, got {x.shape}.")
     xp = backend_of(x.base).xp

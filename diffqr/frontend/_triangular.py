@@ -4,20 +4,21 @@ from diffqr import ops
 from diffqr.frontend._algebra import Pair
 from diffqr.frontend._form import Form, as_adjoint, dense, triangle
 from diffqr.frontend._options import flag
+from diffqr.frontend._types import A, Operand
 from diffqr.ops import Array
 
 _FUNCTION = "solve_triangular"
 
 
 def solve_triangular(
-    t: Array,
-    b: Array,
+    t: Operand[A],
+    b: Operand[A],
     /,
     *,
     upper: bool | None = None,
     left: bool = True,
     unit_diagonal: bool | None = None,
-) -> Array:
+) -> A:
     """Solve ``t @ x = b``, or ``x @ t = b``, for triangular `t`.
 
     Parameters

@@ -8,6 +8,7 @@ from diffqr import ops
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._options import choice, factor_options, integer
 from diffqr.frontend._qr import QRResult, require_factors
+from diffqr.frontend._types import A, Operand
 from diffqr.ops import Array, Options
 
 _AXES = {"row": -2, "col": -1}
@@ -41,8 +42,15 @@ def _cut(x: Array, axis: int, start: int, stop: int) -> Array:
 
 
 def qr_update(
-    q: Array, r: Array, u: Array, v: Array, /, *, positive: bool = False, rtol: float | None = None
-) -> QRResult:
+    q: Operand[A],
+    r: Operand[A],
+    u: Operand[A],
+    v: Operand[A],
+    /,
+    *,
+    positive: bool = False,
+    rtol: float | None = None,
+) -> QRResult[A]:
     """Find the factors of ``q @ r + u @ v^H``.
 
     Parameters
@@ -96,16 +104,16 @@ def _add_rows(r: Array, u: Array, index: int, options: Options) -> QRResult:
 
 
 def qr_insert(
-    q: Array | None,
-    r: Array,
-    u: Array,
+    q: Operand[A] | None,
+    r: Operand[A],
+    u: Operand[A],
     index: int,
     /,
     *,
     which: str = "row",
     positive: bool = False,
     rtol: float | None = None,
-) -> QRResult:
+) -> QRResult[A]:
     """Find the factors of ``q @ r`` with new rows or columns before position `index`.
 
     Parameters
@@ -159,8 +167,8 @@ def qr_insert(
 
 
 def qr_delete(
-    q: Array,
-    r: Array,
+    q: Operand[A],
+    r: Operand[A],
     index: int,
     /,
     *,
@@ -168,7 +176,7 @@ def qr_delete(
     which: str = "row",
     positive: bool = False,
     rtol: float | None = None,
-) -> QRResult:
+) -> QRResult[A]:
     """Find the factors of ``q @ r`` without `count` rows or columns from position `index` on.
 
     Parameters

@@ -1,48 +1,49 @@
 """QR's relatives: LQ, RQ, QL, and QR with column pivoting."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, overload
 
 from diffqr import ops
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._options import factor_options
 from diffqr.frontend._qr import structured_qr
 from diffqr.frontend._structured import Diagonal, Structured
+from diffqr.frontend._types import A, Operand, WithQ
 from diffqr.ops import Array, Arrays
 
 
-class LQResult(NamedTuple):
+class LQResult(NamedTuple, Generic[A]):
     """The factors of ``x = L @ Q``."""
 
-    L: Array
-    Q: Array
+    L: A
+    Q: A
 
 
-class RQResult(NamedTuple):
+class RQResult(NamedTuple, Generic[A]):
     """The factors of ``x = R @ Q``."""
 
-    R: Array
-    Q: Array
+    R: A
+    Q: A
 
 
-class QLResult(NamedTuple):
+class QLResult(NamedTuple, Generic[A]):
     """The factors of ``x = Q @ L``."""
 
-    Q: Array
-    L: Array
+    Q: A
+    L: A
 
 
-class PivotedQRResult(NamedTuple):
+class PivotedQRResult(NamedTuple, Generic[A]):
     """The factors of ``x[:, P] = Q @ R``."""
 
-    Q: Array
-    R: Array
+    Q: A
+    R: A
     P: Array
 
 
-class PivotedRResult(NamedTuple):
+class PivotedRResult(NamedTuple, Generic[A]):
     """The same without Q."""
 
-    R: Array
+    R: A
     P: Array
 
 
@@ -64,6 +65,16 @@ def _factor(function: str, x: Array, mode: str, positive: bool, rtol: float | No
     return tuple([y.mT for y in factors[::-1]]) if transposed else factors
 
 
+@overload
+def lq(
+    x: Operand[A], /, *, mode: WithQ = ..., positive: bool = ..., rtol: float | None = ...
+) -> LQResult[A]: ...
+@overload
+def lq(
+    x: Operand[A], /, *, mode: Literal["l"], positive: bool = ..., rtol: float | None = ...
+) -> A: ...
+@overload
+def lq(x: Operand[A], /, *, mode: str, positive: bool = ..., rtol: float | None = ...) -> Any: ...
 def lq(
     x: Array, /, *, mode: str = "reduced", positive: bool = False, rtol: float | None = None
 ) -> Any:
@@ -96,6 +107,16 @@ def lq(
     return factors[0] if mode == "l" else LQResult(*factors)
 
 
+@overload
+def rq(
+    x: Operand[A], /, *, mode: WithQ = ..., positive: bool = ..., rtol: float | None = ...
+) -> RQResult[A]: ...
+@overload
+def rq(
+    x: Operand[A], /, *, mode: Literal["r"], positive: bool = ..., rtol: float | None = ...
+) -> A: ...
+@overload
+def rq(x: Operand[A], /, *, mode: str, positive: bool = ..., rtol: float | None = ...) -> Any: ...
 def rq(
     x: Array, /, *, mode: str = "reduced", positive: bool = False, rtol: float | None = None
 ) -> Any:
@@ -130,6 +151,16 @@ def rq(
     return factors[0] if mode == "r" else RQResult(*factors)
 
 
+@overload
+def ql(
+    x: Operand[A], /, *, mode: WithQ = ..., positive: bool = ..., rtol: float | None = ...
+) -> QLResult[A]: ...
+@overload
+def ql(
+    x: Operand[A], /, *, mode: Literal["l"], positive: bool = ..., rtol: float | None = ...
+) -> A: ...
+@overload
+def ql(x: Operand[A], /, *, mode: str, positive: bool = ..., rtol: float | None = ...) -> Any: ...
 def ql(
     x: Array, /, *, mode: str = "reduced", positive: bool = False, rtol: float | None = None
 ) -> Any:
@@ -164,6 +195,18 @@ def ql(
     return factors[0] if mode == "l" else QLResult(*factors)
 
 
+@overload
+def qr_pivoted(
+    x: Operand[A], /, *, mode: WithQ = ..., positive: bool = ..., rtol: float | None = ...
+) -> PivotedQRResult[A]: ...
+@overload
+def qr_pivoted(
+    x: Operand[A], /, *, mode: Literal["r"], positive: bool = ..., rtol: float | None = ...
+) -> PivotedRResult[A]: ...
+@overload
+def qr_pivoted(
+    x: Operand[A], /, *, mode: str, positive: bool = ..., rtol: float | None = ...
+) -> Any: ...
 def qr_pivoted(
     x: Array, /, *, mode: str = "reduced", positive: bool = False, rtol: float | None = None
 ) -> Any:
