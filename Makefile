@@ -1,5 +1,6 @@
 # make demo   factor and differentiate on every backend present
 # make test   run the tests; ARGS goes to pytest
+# make docs   build the manual into build/docs/
 # make lint   run the linters
 #
 # Each installs what it needs under .venvs/, with PYTHON. To download nothing, name an interpreter
@@ -19,6 +20,7 @@ ifdef USE_PYTHON
   RUN_PYTHON := $(USE_PYTHON)
   RUN_PATH := $(CURDIR):$(CURDIR)/$(RUN)
   INSTALL := --no-index --no-deps --no-build-isolation --upgrade --target $(RUN) .
+  DOCS_PYTHON := $(USE_PYTHON)
   LINT_BIN := $(shell $(USE_PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
 else
   RUN := .venvs/run-$(DRIVER)
@@ -26,6 +28,8 @@ else
   RUN_PATH := $(CURDIR)
   RUN_PACKAGES := $(RUN)/.packages
   INSTALL := ".$(if $(filter-out none,$(DRIVER)),[$(DRIVER)])"
+  DOCS_PYTHON := .venvs/docs/bin/python
+  DOCS_PACKAGES := .venvs/docs/.packages
   LINT_BIN := .venvs/lint/bin
   LINT_PACKAGES := .venvs/lint/.packages
 endif
@@ -34,13 +38,16 @@ endif
 IN_CHECKOUT := PYTHONPATH="$(RUN_PATH)$${PYTHONPATH:+:$$PYTHONPATH}" $(RUN_PYTHON)
 NATIVE_SOURCES = $(shell find csrc tests -type f | grep -E '\.(cc|cpp|h|hpp|cu|cuh)$$')
 
-.PHONY: demo test lint clean
+.PHONY: demo test docs lint clean
 
 demo: $(RUN)/.launcher
 	$(IN_CHECKOUT) -m diffqr demo
 
 test: $(RUN)/.launcher
 	$(IN_CHECKOUT) -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+docs: $(DOCS_PACKAGES)
+	$(DOCS_PYTHON) -m sphinx --fresh-env --fail-on-warning --quiet docs build/docs
 
 lint: $(LINT_PACKAGES)
 	$(LINT_BIN)/ruff check .
@@ -59,6 +66,9 @@ define environment
 	$(@D)/bin/python -m pip install $(1)
 	touch $@
 endef
+
+.venvs/docs/.packages: pyproject.toml
+	$(call environment,--group docs)
 
 .venvs/lint/.packages: pyproject.toml
 	$(call environment,--group lint)
