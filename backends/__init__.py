@@ -36,6 +36,10 @@ def find_backend(x: object) -> Backend | None:
     if torch is not None and isinstance(x, torch.Tensor):
         from diffqr.backends._torch import BACKEND
 
+        if type(x) is not torch.Tensor and is_dtensor(x):
+            from diffqr.backends._torch import _dtensor
+
+            return _dtensor.BACKEND
         return BACKEND
     backend = _by_type.get(type(x))
     if backend is None:
@@ -43,6 +47,12 @@ def find_backend(x: object) -> Backend | None:
         if backend is not None:
             _by_type[type(x)] = backend
     return backend
+
+
+def is_dtensor(x: object) -> bool:
+    """Whether `x` is a DTensor, without importing their module."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(x, module.DTensor)
 
 
 def register_backend(kind: type, backend: Backend) -> None:
@@ -68,6 +78,10 @@ def _load_backend(x: object) -> Backend | None:
         from diffqr.backends import _jax
 
         return _jax.BACKEND
+    if compat.is_dask_namespace(xp):
+        from diffqr.backends import _dask
+
+        return _dask.BACKEND
     return _generic_backend(xp)
 
 

@@ -1,11 +1,12 @@
 """The adapters' base class, which by itself serves any Array API library."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from diffqr.backends._launch import refuse_core
-from diffqr.ops import Array, Arrays, Library, Op, Options, Scope
+from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape
 
 _PRECISIONS = ("float32", "float64", "complex64", "complex128")
 
@@ -19,7 +20,11 @@ class Backend(Library):
         As error messages give it.
     precisions
         The name of each dtype that ops compute in.
+    may_be_split
+        Whether its arrays can span devices, so that `for_call` must be asked.
     """
+
+    may_be_split = False
 
     def __init__(self, name: str, xp: Any) -> None:
         self.name = name
@@ -29,6 +34,10 @@ class Backend(Library):
     def absorbs(self, other: "Backend") -> bool:
         """Whether this adapter takes the arrays of `other` beside its own."""
         return False
+
+    def for_call(self, function: str, names: Sequence[str], arrays: list[Array]) -> "Backend":
+        """The adapter for one call with these operands, which it may convert within the list."""
+        return self
 
     def dtype(self, name: str) -> Any:
         """The dtype object that arrays carry."""
@@ -51,6 +60,10 @@ class Backend(Library):
         """`x` with more or longer batch axes."""
         return self.xp.broadcast_to(x, shape)
 
+    def stretch(self, x: Array, shape: tuple[int, ...]) -> Array:
+        """What ops take for ``broadcast(x, shape)``."""
+        return self.broadcast(x, shape)
+
     def divide(self, a: Array, b: Array) -> Array:
         """``a / b``, with no warning where `b` is zero."""
         with np.errstate(all="ignore"):
@@ -63,6 +76,28 @@ class Backend(Library):
     def location(self, x: Array) -> Any:
         """The device that `x` is tied to, or None if it may meet any array."""
         return x.device
+
+    def split_axes(self, x: Array) -> list[int]:
+        """The axes along which `x` is seen to be split over devices."""
+        return []
+
+    def locally(
+        self,
+        function: Callable[..., Arrays],
+        inputs: Arrays,
+        shapes: Sequence[Shape],
+        arguments: tuple[Any, ...],
+        route: str,
+    ) -> Arrays:
+        """``function(scope, *inputs, *arguments)``, wherever each part of the batch lies.
+
+        The inputs are as an op's. The outputs have their dtype, and `shapes` after the batch axes.
+        """
+        return function(Scope(self, route), *inputs, *arguments)
+
+    def shorten(self, a: Array, b: Array, route: str) -> Arrays:
+        """An equivalent least-squares problem whose rows are not split over devices."""
+        return a, b
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
         refuse_core(op, self.name, route)

@@ -18,6 +18,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "libraries(*names): the values of the lib fixture")
     config.addinivalue_line("markers", "routes(*names): 'portable' or 'core', for the lib fixture")
     config.addinivalue_line("markers", "costly: on a GPU, the lib fixture takes the core alone")
+    config.addinivalue_line("markers", "engines(*names): where a test of sharding runs")
 
 
 def pytest_generate_tests(metafunc):

@@ -238,6 +238,8 @@ def test_meta_tensors_have_shapes_and_gradients(lib):
 OPERATORS = {
     "qr": ([(2, 5, 3)], ("reduced", True, None)),
     "qr_r": ([(3, 5)], ("r", False, 0.0)),
+    "qr_tree": ([(130, 2)], ()),
+    "qr_r_tree": ([(130, 2)], ()),
     "geqrf": ([(5, 3)], ()),
     "householder_product": ([(5, 3), (2,)], ()),
     "apply_q": ([(5, 3), (3,), (2, 5)], (False, True)),

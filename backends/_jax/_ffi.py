@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.interpreters import mlir
 
 from diffqr import core
+from diffqr.ops import Shape
 
 _TARGET = "diffqr_core"
 _XLA_PLATFORMS = {"cuda": "CUDA", "cpu": "cpu"}
@@ -30,8 +32,44 @@ def register_handler(platform: str) -> None:
         )
     handler = core.ffi_handler(platform)
     jax.ffi.register_ffi_target(_TARGET, handler, platform=_XLA_PLATFORMS[platform])
+    jax.ffi.register_ffi_target_as_batch_partitionable(_TARGET)
+
+
+def _factor_name(index: int) -> str:
+    """As Shardy spells them: i to z, and then z_1 onwards."""
+    return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
+
+
+def _sharding_rule(inputs: list[Shape], outputs: list[Shape]) -> str:
+    """Shardy's rule that the operands share their batch axes, and that the rest must be whole."""
+    rank = len(inputs[0]) - 2
+    sizes = list(inputs[0][:rank])
+
+    def factors(shape: Shape) -> str:
+        indices = [*range(rank), *range(len(sizes), len(sizes) + len(shape) - rank)]
+        sizes.extend(shape[rank:])
+        return f"[{', '.join(map(_factor_name, indices))}]"
+
+    left, right = [", ".join(map(factors, shapes)) for shapes in (inputs, outputs)]
+    lengths = ", ".join(f"{_factor_name(i)}={size}" for i, size in enumerate(sizes))
+    whole = ", ".join(map(_factor_name, range(rank, len(sizes))))
+    rule = f"({left})->({right}) {{{lengths}}} need_replication={{{whole}}}, custom"
+    return f"#sdy.op_sharding_rule<{rule}>"
+
+
+def _batch_attributes(ctx: Any) -> dict[str, Any]:
+    """What lets XLA run the call on each device's part of the batch, under automatic axes."""
+    inputs, outputs = [[aval.shape for aval in avals] for avals in (ctx.avals_in, ctx.avals_out)]
+    rank = len(inputs[0]) - 2
+    if rank == 0 or not all(type(n) is int and n > 0 for s in inputs + outputs for n in s):
+        return {}
+    attributes = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(rank)})}
+    if jax.config.jax_use_shardy_partitioner:
+        attributes["sdy.sharding_rule"] = mlir.ir.Attribute.parse(_sharding_rule(inputs, outputs))
+    return attributes
 
 
 def lower_to_core(ctx: Any, operands: tuple[Any, ...], problem: str) -> Any:
     """Emit the custom call. It holds no pointer, so the persistent cache can keep the program."""
-    return jax.ffi.ffi_lowering(_TARGET)(ctx, *operands, problem=problem)
+    lowering = jax.ffi.ffi_lowering(_TARGET, extra_attributes=_batch_attributes(ctx))
+    return lowering(ctx, *operands, problem=problem)

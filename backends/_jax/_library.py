@@ -1,10 +1,11 @@
 """JAX as a backend: its dtypes, its dense routines, and its place in the route."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from diffqr.backends._backend import Backend
 from diffqr.backends._containers import CONTAINERS
@@ -14,7 +15,36 @@ from diffqr.backends._route import mirror_route
 from diffqr.ops import Array, Arrays, Op, Options
 
 
+def _on_mesh(x: Array) -> bool:
+    if isinstance(x, jax.core.Tracer):
+        return bool(jax.typeof(x).sharding.mesh.explicit_axes)
+    return type(getattr(x, "sharding", None)) is NamedSharding
+
+
+def vary(x: Array, axes: Sequence[str]) -> Array:
+    """Inside `shard_map`, `x` as varying along these mesh axes too."""
+    varying = jax.typeof(x).manual_axis_type.varying
+    return jax.lax.pcast(x, tuple(axis for axis in axes if axis not in varying), to="varying")
+
+
+def _vary_alike(arrays: Arrays) -> Arrays:
+    if len(arrays) == 1 or not (manual := jax.sharding.get_abstract_mesh().manual_axes):
+        return arrays
+    found = {axis for x in arrays for axis in jax.typeof(x).manual_axis_type.varying}
+    return tuple(vary(x, [axis for axis in manual if axis in found]) for x in arrays)
+
+
 class JaxBackend(Backend):
+    may_be_split = True
+
+    def for_call(self, function: str, names: Sequence[str], arrays: list[Array]) -> Backend:
+        for x in arrays:
+            if _on_mesh(x):
+                from diffqr.backends._jax._mesh import MESH
+
+                return MESH.for_call(function, names, arrays)
+        return self
+
     def dtype(self, name: str) -> Any:
         return jnp.dtype(name)
 
@@ -33,10 +63,10 @@ class JaxBackend(Backend):
         if op.conjugate_of is not None:  # an FFI operand has no flags
             op, inputs = op.conjugate_of, (jnp.conj(inputs[0]),)
         present = tuple(x is not None for x in inputs)
-        return Call(self, op, options, route, present).bind(*pick(present, inputs))
+        return Call(self, op, options, route, present).bind(*_vary_alike(pick(present, inputs)))
 
     def repeat(self, count: int, step: Callable[[Any, Arrays], Arrays], state: Arrays) -> Arrays:
-        return jax.lax.fori_loop(0, count, step, state)
+        return jax.lax.fori_loop(0, count, step, _vary_alike(state))
 
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)

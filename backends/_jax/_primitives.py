@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,8 @@ class Call:
     options: Options
     route: str
     present: Mask
+
+    spans_devices: ClassVar[bool] = False  # if so, its formulas place their own results
 
     def bind(self, *operands: Array) -> Arrays:
         return tuple(_value.bind(*operands, step=self))
@@ -111,6 +113,8 @@ def _evaluate(*operands: Array, step: Step) -> Arrays:
 
 
 def _abstract(*avals: Any, step: Step) -> list[Any]:
+    if (step if isinstance(step, Call) else step.call).spans_devices:
+        return jax.make_jaxpr(step.formula)(*avals).out_avals
     shapes = step.shapes(*(aval.shape for aval in avals))
     return [avals[0].update(shape=shape, weak_type=False) for shape in shapes]
 
@@ -128,6 +132,8 @@ def _lower(ctx: Any, *operands: Any, step: Step) -> Any:
 
 def _lower_value(platform: str, ctx: Any, *operands: Any, step: Call) -> Any:
     op = step.op
+    if step.spans_devices:
+        return _lower(ctx, *operands, step=step)
     # An exported program may run where diffqr is not installed, and its shapes may be symbolic.
     exporting = ctx.module_context.lowering_parameters.for_export
     route = "never" if exporting and step.route == "auto" else step.route

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.func import debug_unwrap, vjp
 
+from diffqr.backends import is_dtensor
 from diffqr.backends._masks import merge, pick
 from diffqr.backends._torch._operators import LIBRARY, OPERATORS, run_operator
 from diffqr.ops import Arrays, Library, Op, Options, Scope
@@ -100,6 +101,11 @@ class Call(Step):
             inner = debug_unwrap(x, recurse=False)
             if inner is x:
                 varied = (x.requires_grad and torch.is_grad_enabled()) or _may_have_tangent(x)
+            elif is_dtensor(debug_unwrap(x)):
+                raise TypeError(
+                    f"{self.op.name}: torch.func cannot transform a DTensor. Use backward or "
+                    "torch.autograd.grad, or transform a function of x.to_local()."
+                )
             else:  # vmap's wrapper hides an axis, and comes back here without it
                 varied = inner.ndim == x.ndim
             if varied and self.op.stand_in is not None:

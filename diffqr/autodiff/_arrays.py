@@ -9,6 +9,8 @@ from diffqr.autodiff._nests import flatten
 from diffqr.backends import find_backend
 from diffqr.ops import Array
 
+_WITHOUT_ENGINE = {"DTensor": "backward or torch.autograd.grad", "dask": "qr_pullback"}
+
 
 def find_engine(x: Any) -> Engine | None:
     """The engine of the library that `x` belongs to, or None if `x` is no array."""
@@ -23,6 +25,11 @@ def find_engine(x: Any) -> Engine | None:
         from diffqr.autodiff import _jax
 
         return _jax.ENGINE
+    if backend.name in _WITHOUT_ENGINE:
+        raise TypeError(
+            f"diffqr's transforms and namespace do not take {backend.name} arrays. "
+            f"For gradients, use {_WITHOUT_ENGINE[backend.name]}."
+        )
     from diffqr.autodiff.tape import find_tape
 
     return find_tape(backend)

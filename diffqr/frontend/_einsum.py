@@ -53,6 +53,7 @@ def einsum(subscripts: str, /, *operands: Array) -> Array:
     shapes = [(*x.shape, x.shape[-1]) if diagonal else tuple(x.shape) for x, diagonal in pairs]
     inputs, output = _parse(subscripts, shapes)
     sizes = _sizes(subscripts, inputs, shapes)
+    _require_local(checked, inputs, output)
 
     arrays = []
     for i, (x, diagonal) in enumerate(pairs):
@@ -123,6 +124,18 @@ def _sizes(subscripts: str, inputs: list[Labels], shapes: list[ops.Shape]) -> di
                 )
             sizes[label] = size if known == 1 else known
     return sizes
+
+
+def _require_local(operands: Operands, inputs: list[Labels], output: Labels) -> None:
+    """Raise unless each axis that is split over devices is a batch axis of every product."""
+    for x, labels in zip(operands.arrays, inputs, strict=True):
+        for axis in operands.backend.split_axes(x):
+            if any(other.count(labels[axis]) != 1 for other in (*inputs, output)):
+                raise operands.misfit(
+                    "an axis that is split over devices must occur once in each operand and in "
+                    "the result",
+                    "Use matmul, or the framework's own einsum.",
+                )
 
 
 def _needed(terms: list[_Term], without: tuple[int, ...], output: Labels) -> Labels:

@@ -7,6 +7,8 @@ from diffqr.frontend._form import Stored
 from diffqr.frontend._options import choice, flag
 from diffqr.ops import Array
 
+_ONE_PART = {"DTensor": "x.to_local() or x.full_tensor()", "dask": "x.compute()"}
+
 
 def from_dlpack(x: Any, /, *, backend: Any, device: Any = None, copy: bool | None = None) -> Array:
     """Give `x` to another library, with the same values and dtype, sharing memory if that is safe.
@@ -52,5 +54,10 @@ def from_dlpack(x: Any, /, *, backend: Any, device: Any = None, copy: bool | Non
     if owner is not None and (storage := owner.storage(x)) not in ("dense", "foreign"):
         raise TypeError(
             f"from_dlpack: x must be a dense array, got a {storage} one. Convert it first."
+        )
+    if owner is not None and owner.name in _ONE_PART:
+        raise TypeError(
+            f"from_dlpack: x must lie on one device, got a {owner.name} array. "
+            f"Pass {_ONE_PART[owner.name]}."
         )
     return _dlpack.transfer(x, _dlpack.find_endpoint(backend), device, copy)

@@ -1,9 +1,10 @@
 """The normal form of a structured operand, and the matrix that it stands for."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from diffqr.backends import find_backend
-from diffqr.ops import Array, Shape
+from diffqr.ops import Array, Arrays, Scope, Shape
 
 
 class Form(NamedTuple):
@@ -88,29 +89,48 @@ def triangle(form: Form) -> str | None:
     return "upper" if (form.structure == "upper") != form.transposed else "lower"
 
 
+def transpose(x: Any) -> Any:
+    """``x.mT``, which Dask's arrays lack."""
+    try:
+        return x.mT
+    except AttributeError:
+        return backend_of(x).xp.matrix_transpose(x)
+
+
 def apply_flags(base: Array, form: Form) -> Array:
     """`base`, conjugated and transposed as `form` says."""
     if form.conjugated:
         base = backend_of(base).xp.conj(base)
-    return base.mT if form.transposed else base
+    return transpose(base) if form.transposed else base
 
 
 def apply_structure(base: Array, form: Form) -> Array:
     """The matrices before the flags. Entries are selected, so that no NaN spreads."""
     if form.structure == "general":
         return base
-    backend = backend_of(base)
-    xp, device = backend.xp, backend.device(base)
+    shape = matrix_shape(base, Form(form.structure))[-2:]
+    x = base[..., None, :] if form.structure == "diagonal" else base
+    return on_whole_matrices("to_dense", _select, x, shape, form)
+
+
+def _select(scope: Scope, x: Array, form: Form) -> Arrays:
+    xp, device, n = scope.xp, scope.library.device(x), x.shape[-1]
     if form.structure == "diagonal":
-        n = base.shape[-1]
         on_diagonal = xp.eye(n, n, dtype=xp.bool, device=device)
-        zero = xp.zeros((), dtype=base.dtype, device=device)
-        return xp.where(on_diagonal, base[..., None, :], zero)
-    matrices = xp.triu(base) if form.structure == "upper" else xp.tril(base)
+        return (xp.where(on_diagonal, x, xp.zeros((), dtype=x.dtype, device=device)),)
+    matrices = xp.triu(x) if form.structure == "upper" else xp.tril(x)
     if not form.unit_diagonal:
-        return matrices
-    on_diagonal = xp.eye(base.shape[-2], base.shape[-1], dtype=xp.bool, device=device)
-    return xp.where(on_diagonal, xp.ones((), dtype=base.dtype, device=device), matrices)
+        return (matrices,)
+    on_diagonal = xp.eye(x.shape[-2], n, dtype=xp.bool, device=device)
+    return (xp.where(on_diagonal, xp.ones((), dtype=x.dtype, device=device), matrices),)
+
+
+def on_whole_matrices(
+    name: str, function: Callable[..., Arrays], x: Array, shape: Shape, *arguments: Any
+) -> Array:
+    """The one result of `Backend.locally`, for a function that runs no op."""
+    backend = backend_of(x).for_call(name, ("the base array",), [x])
+    return backend.locally(function, (x,), (shape,), arguments, "never")[0]
 
 
 def dense(base: Array, form: Form) -> Array:
@@ -120,4 +140,4 @@ def dense(base: Array, form: Form) -> Array:
 
 def as_adjoint(base: Array, form: Form) -> tuple[Array, bool]:
     """A view of `base` and whether to take its adjoint, which together apply the flags."""
-    return (base.mT if form.transposed != form.conjugated else base), form.conjugated
+    return (transpose(base) if form.transposed != form.conjugated else base), form.conjugated

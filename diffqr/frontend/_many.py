@@ -20,6 +20,8 @@ _SIZES = (16, 32, 64, 96, 128)  # a matrix shares a call with those whose longer
 def _group(operands: Operands, mode: str) -> tuple[Any, ...]:
     """What the matrices of one call have in common."""
     backend, (x,) = operands.backend, operands.arrays
+    if backend.split_axes(x):  # stacking would move its blocks
+        return (id(operands),)
     m, n = x.shape[-2:]
     kind = backend, str(backend.location(x)), x.dtype, operands.dtype
     if x.ndim > 2 or min(m, n) == 0 or max(m, n) > _SIZES[-1]:

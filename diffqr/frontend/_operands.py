@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from diffqr.backends import current_route, find_backend
 from diffqr.frontend._form import Form, Stored, dense
-from diffqr.ops import CONJUGATED, Array, Arrays, Op, Options, Scope
+from diffqr.ops import CONJUGATED, Array, Arrays, Op, Options, Scope, Shape
 
 if TYPE_CHECKING:
     from diffqr.backends._backend import Backend
@@ -53,7 +53,7 @@ class Operands:
                     )
                 mixed = mixed or x.dtype != first.dtype
             arrays.append(x)
-        self.backend = backend
+        self.backend = backend.for_call(function, names, arrays) if backend.may_be_split else backend
         self.arrays = arrays
         self.dtype = None
         if len(arrays) > 1:
@@ -142,7 +142,7 @@ class Operands:
         self.arrays = [
             x
             if x is None or tuple(x.shape[:-rank]) == batch
-            else self.backend.broadcast(x, (*batch, *x.shape[-rank:]))
+            else self.backend.stretch(x, (*batch, *x.shape[-rank:]))
             for x, rank in pairs
         ]
 
@@ -164,6 +164,16 @@ class Operands:
     def run(self, op: Op, options: Options = ()) -> Arrays:
         """Run `op` on the current route. Its outputs are in the working precision."""
         return self.backend.apply(op, tuple(self.arrays), options, current_route())
+
+    def locally(
+        self, function: Callable[..., Arrays], shapes: Sequence[Shape], *arguments: Any
+    ) -> Arrays:
+        """`run` for ``function(scope, *arrays, *arguments)``, which needs whole matrices.
+
+        It may use the namespace freely. Its outputs have these `shapes` after the batch axes.
+        """
+        inputs = tuple(self.arrays)
+        return self.backend.locally(function, inputs, shapes, arguments, current_route())
 
     def result(self, y: Array) -> Array:
         """`y` in the dtype of the results."""

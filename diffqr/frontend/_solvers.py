@@ -4,13 +4,14 @@ from numbers import Number
 from typing import NamedTuple
 
 from diffqr import ops
+from diffqr.backends import current_route
 from diffqr.frontend._algebra import Pair
 from diffqr.frontend._form import is_complex
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._options import amount, flag, tolerance
 from diffqr.frontend._structured import Diagonal, Triangular
 from diffqr.frontend._triangular import substitute
-from diffqr.ops import Array, Arrays, Options
+from diffqr.ops import Array, Arrays, Options, Scope
 
 
 class LstsqResult(NamedTuple):
@@ -86,9 +87,8 @@ def solve(a: Array, b: Array, /) -> Array:
     return x[..., 0] if is_vector else x
 
 
-def _damped(operands: Operands, damp: Array, options: Options) -> Arrays:
+def _damped(scope: Scope, a: Array, b: Array, damp: Array, options: Options) -> Arrays:
     """The outputs of the op for the damped system, with the residuals of the original."""
-    scope, (a, b) = operands.scope(), operands.arrays[:2]
     xp, (*batch, m, n), k = scope.xp, a.shape, min(a.shape[-2:])
     ridge = xp.broadcast_to(ops.identity(scope, k, k, a) * damp, (*batch, k, k))
     if m < n:  # the shortest (x, y) with a x + damp y = b, which keeps the system small
@@ -105,7 +105,8 @@ def _damped(operands: Operands, damp: Array, options: Options) -> Arrays:
     misses = scope.apply(ops.MATMUL, (a, x), (False, False))[0] - b
     # abs would lose the second derivative at a zero.
     parts = (xp.real(misses), xp.imag(misses)) if is_complex(misses) else (misses,)
-    return x, sum([xp.sum(part * part, axis=-2) for part in parts]), rank
+    residuals = sum([xp.sum(part * part, axis=-2) for part in parts])
+    return x, scope.library.cast(residuals, x.dtype), rank
 
 
 def lstsq(
@@ -162,10 +163,12 @@ def lstsq(
     is_vector = _make_system(operands)
     if not assume_full_rank:
         operands.require_countable_columns()
-    if len(operands.arrays) == 3:
-        x, residuals, rank = _damped(operands, operands.arrays[2], options)
-    elif damp:
-        x, residuals, rank = _damped(operands, damp, options)
+    a, b, *damping = operands.arrays
+    operands.arrays[:2] = operands.backend.shorten(a, b, current_route())
+    if damping or damp:
+        shapes = ops.LSTSQ.shapes(a.shape[-2:], b.shape[-2:])
+        arguments = (options,) if damping else (damp, options)
+        x, residuals, rank = operands.locally(_damped, shapes, *arguments)
     else:
         x, residuals, rank = operands.run(ops.LSTSQ, options)
     scope = operands.scope()

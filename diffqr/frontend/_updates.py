@@ -5,10 +5,11 @@ arithmetic, but in as many dependent steps as there are rows, and Q would drift 
 """
 
 from diffqr import ops
+from diffqr.backends import current_route
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._options import choice, factor_options, integer
 from diffqr.frontend._qr import QRResult, require_factors
-from diffqr.ops import Array, Options
+from diffqr.ops import Array, Arrays, Options, Scope
 
 _AXES = {"row": -2, "col": -1}
 
@@ -38,6 +39,21 @@ def _position(function: str, index: int, size: int, last: int) -> int:
 
 def _cut(x: Array, axis: int, start: int, stop: int) -> Array:
     return x[..., start:stop] if axis == -1 else x[..., start:stop, :]
+
+
+def _splice(scope: Scope, x: Array, u: Array | None, axis: int, start: int, stop: int) -> Arrays:
+    """`x` with `u`, if there is one, in place of its rows or columns from `start` to `stop`."""
+    parts = [_cut(x, axis, 0, start), u, _cut(x, axis, stop, x.shape[axis])]
+    return (scope.xp.concat([part for part in parts if part is not None], axis=axis),)
+
+
+def _spliced(operands: Operands, u: Array | None, axis: int, start: int, stop: int) -> Array:
+    """`_splice` for the product of the first two operands."""
+    x = _product(operands, *operands.arrays[:2])
+    shape = list(x.shape[-2:])
+    shape[axis] += (0 if u is None else u.shape[axis]) - (stop - start)
+    arguments, shapes = (axis, start, stop), [tuple(shape)]
+    return operands.backend.locally(_splice, (x, u), shapes, arguments, current_route())[0]
 
 
 def qr_update(
@@ -88,8 +104,9 @@ def _add_rows(r: Array, u: Array, index: int, options: Options) -> QRResult:
     r, u = operands.arrays
     if u.ndim == 0 or u.shape[-1] != r.shape[-1]:
         raise operands.misfit("for r of shape (..., p, n), u must be (..., j, n) or (n,)")
-    if r.shape[-2] > r.shape[-1]:
-        r = r[..., : r.shape[-1], :]
+    if r.shape[-2] > (n := r.shape[-1]):
+        arguments = (-2, n, r.shape[-2])
+        (r,) = operands.backend.locally(_splice, (r, None), [(n, n)], arguments, current_route())
     operands.arrays = [r, u[None, :] if u.ndim == 1 else u]
     operands.broadcast((2, 2))
     return QRResult(None, *operands.apply(ops.QR_STACKED_R, options))
@@ -152,10 +169,7 @@ def qr_insert(
         raise operands.misfit(f"for q @ r of shape (..., m, n), u must be {shapes}")
     index = _position("qr_insert", index, size, size)
     operands.broadcast((2, 2, 2))
-    q, r, u = operands.arrays
-    x = _product(operands, q, r)
-    parts = [_cut(x, axis, 0, index), u, _cut(x, axis, index, size)]
-    return _refactor(operands, operands.backend.xp.concat(parts, axis=axis), options)
+    return _refactor(operands, _spliced(operands, operands.arrays[2], axis, index, index), options)
 
 
 def qr_delete(
@@ -207,6 +221,4 @@ def qr_delete(
         raise ValueError(f"qr_delete: count must be from 0 to {size}, got {count}.")
     index = _position("qr_delete", index, size, size - count)
     operands.broadcast((2, 2))
-    x = _product(operands, *operands.arrays)
-    parts = [_cut(x, axis, 0, index), _cut(x, axis, index + count, size)]
-    return _refactor(operands, operands.backend.xp.concat(parts, axis=axis), options)
+    return _refactor(operands, _spliced(operands, None, axis, index, index + count), options)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from diffqr import ops
+from diffqr.frontend._form import transpose
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._options import factor_options
 from diffqr.frontend._qr import structured_qr
@@ -59,9 +60,9 @@ def _factor(function: str, x: Array, mode: str, positive: bool, rtol: float | No
         operands = Operands(function, ("x",), (x,))
         operands.require_matrix(0)
         if transposed:
-            operands.arrays[0] = operands.arrays[0].mT
+            operands.arrays[0] = transpose(operands.arrays[0])
         factors = operands.apply(op, options)
-    return tuple([y.mT for y in factors[::-1]]) if transposed else factors
+    return tuple([transpose(y) for y in factors[::-1]]) if transposed else factors
 
 
 def lq(

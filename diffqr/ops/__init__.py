@@ -1,15 +1,19 @@
 """The primitives: each one's shapes, portable form, derivatives and plan, declared once."""
 
+import copyreg
+
 from diffqr.ops._conjugate import CONJUGATED
 from diffqr.ops._library import Library
 from diffqr.ops._lstsq import LSTSQ
 from diffqr.ops._matmul import MATMUL
-from diffqr.ops._matrices import identity, indices, zeros
+from diffqr.ops._matrices import identity, indices, pad_rows, zeros
 from diffqr.ops._op import Array, Arrays, Op, Options, Rules, Scope, Shape
 from diffqr.ops._qr import QR, QR_R
 from diffqr.ops._qr_rules import QR_PULLBACK, QR_PUSHFORWARD
 from diffqr.ops._reflectors import APPLY_Q, GEQRF, HOUSEHOLDER_PRODUCT
+from diffqr.ops._rows import Blocks, Team, pull_back_rows, split_forms
 from diffqr.ops._solve import SLOGDET, SOLVE
+from diffqr.ops._tree import QR_R_TREE, QR_TREE
 from diffqr.ops._triangular import SOLVE_TRIANGULAR
 from diffqr.ops._variants import QL, QL_R, QR_PIVOTED, QR_PIVOTED_R, QR_STACKED, QR_STACKED_R
 
@@ -30,14 +34,24 @@ OPS = {
         QR_PULLBACK,
         QR_PUSHFORWARD,
         QR_R,
+        QR_R_TREE,
         QR_STACKED,
         QR_STACKED_R,
+        QR_TREE,
         SLOGDET,
         SOLVE,
         SOLVE_TRIANGULAR,
         *CONJUGATED.values(),
     )
 }
+
+
+def _find(name: str) -> Op:
+    return OPS[name]
+
+
+# Ops are compared by identity, so one that is sent to another process travels as its name.
+copyreg.pickle(Op, lambda op: (_find, (op.name,)))
 
 __all__ = [
     "APPLY_Q",
@@ -62,13 +76,18 @@ __all__ = [
     "SOLVE_TRIANGULAR",
     "Array",
     "Arrays",
+    "Blocks",
     "Library",
     "Op",
     "Options",
     "Rules",
     "Scope",
     "Shape",
+    "Team",
     "identity",
     "indices",
+    "pad_rows",
+    "pull_back_rows",
+    "split_forms",
     "zeros",
 ]

@@ -34,7 +34,7 @@ def _dead_pivots(scope: Scope, r: Array, rtol: float | None) -> Array:
     return xp.linalg.diagonal(square) <= rtol * reference
 
 
-def _divide(scope: Scope, b: Array, r: Array, rtol: float | None, *, adjoint: bool) -> Array:
+def divide(scope: Scope, b: Array, r: Array, rtol: float | None, *, adjoint: bool) -> Array:
     """``b R1^-1`` or ``b R1^-H`` over the live pivots; the columns of dead ones are zero."""
     xp, k = scope.xp, b.shape[-1]
     dead = _dead_pivots(scope, r[..., :k, :], rtol)
@@ -76,9 +76,9 @@ def _pullback(
     m_top = m_left if p == k else block(k, p)[0]
     low = _low(xp, adjoint(xp, m_top) - m_left)
     tall = p < m and q_bar is not None
-    small = _divide(scope, low - overlap if tall else low, r, rtol, adjoint=True)
+    small = divide(scope, low - overlap if tall else low, r, rtol, adjoint=True)
     x_bar = matmul(scope, q, total(pad_columns(scope, small, n), r_bar))
-    return (x_bar + _divide(scope, q_bar, r, rtol, adjoint=True) if tall else x_bar,)
+    return (x_bar + divide(scope, q_bar, r, rtol, adjoint=True) if tall else x_bar,)
 
 
 def _pullback_plan(dtype: str, shapes: tuple[Shape, ...], rtol: float | None) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def _pushforward(scope: Scope, q: Array, r: Array, dx: Array, rtol: float | None
     k = min(p, n)
     if is_empty(r):
         return xp.zeros_like(q), xp.zeros_like(r)
-    y = _divide(scope, dx[..., :k], r, rtol, adjoint=False)
+    y = divide(scope, dx[..., :k], r, rtol, adjoint=False)
     c = matmul(scope, q, y, adjoint_a=True)
     low = _low(xp, c)
     w = low - adjoint(xp, pad_columns(scope, low[..., :k, :], p))  # W[:, :k]; R[k:] is zero

@@ -6,9 +6,9 @@ from diffqr.ops._matmul import matmul
 from diffqr.ops._matrices import diagonal, identity, is_empty, pad_rows, total
 from diffqr.ops._op import Array, Arrays, Op, Rules, Scope
 from diffqr.ops._reflectors import APPLY_Q, GEQRF
+from diffqr.ops._tree import cut_leaves, join_leaves, leaf_count
 from diffqr.ops._triangular import solve_triangular
 
-_LEAF = 128  # the fewest rows of a leaf
 _FEW = 8  # right-hand sides that are always factored along with the matrix
 
 
@@ -17,23 +17,16 @@ def reduce_rows(scope: Scope, a: Array, b: Array) -> Arrays:
 
     A tall `a` is reduced as a tree, so that rounding grows with the logarithm of its height.
     """
-    xp, (*batch, m, n) = scope.xp, a.shape
-    height = max(_LEAF, 8 * n)
-    if m <= height and b.shape[-1] <= max(n, _FEW):
+    xp, n, count = scope.xp, a.shape[-1], leaf_count(a)
+    if count == 1 and b.shape[-1] <= max(n, _FEW):
         h = scope.apply(GEQRF, (xp.concat([a, b], axis=-1),))[0]
         return xp.triu(h[..., :n, :n]), h[..., :n, n:]
-    if m <= height:
+    if count == 1:
         h, tau = scope.apply(GEQRF, (a,))
         (c,) = scope.apply(APPLY_Q, (h, tau, b), (True, True))
         return xp.triu(h[..., :n, :]), c[..., :n, :]
-    count = -(-m // height)
-    height = -(-m // count)
-    leaves = [
-        xp.reshape(pad_rows(scope, x, count * height), (*batch, count, height, x.shape[-1]))
-        for x in (a, b)
-    ]
-    tops = [xp.reshape(x, (*batch, count * n, x.shape[-1])) for x in reduce_rows(scope, *leaves)]
-    return reduce_rows(scope, *tops)
+    tops = reduce_rows(scope, cut_leaves(scope, a, count), cut_leaves(scope, b, count))
+    return reduce_rows(scope, *[join_leaves(scope, x) for x in tops])
 
 
 def solve_full_rank(scope: Scope, a: Array, b: Array, adjoint: bool) -> Array:

@@ -1,0 +1,130 @@
+"""Automatic axes, shard_map, and JAX's transforms of split arrays."""
+
+import re
+
+import numpy as np
+import pytest
+
+import diffqr
+from diffqr import core
+from tests.references import assert_close, gaussian, lapack_qr, triangle
+from tests.sharding.engines import ALL
+
+jax = pytest.importorskip("jax")
+jnp, P = jax.numpy, jax.P
+pytestmark = pytest.mark.engines("mesh")
+
+
+def loss(x, qr=diffqr.qr):
+    q, r = qr(x)
+    return jnp.sin(q).sum() + jnp.cos(r).sum()
+
+
+def reference(transform, *arrays):
+    """The same transform of JAX's own QR, on one CPU."""
+    f = jax.jit(transform(lambda x: loss(x, jnp.linalg.qr)))
+    return np.asarray(f(*jax.device_put(arrays, jax.devices("cpu")[0])))
+
+
+def assert_local_gradient(engine, f, route):
+    a = gaussian((8, 2, 7, 4))
+    before = core.run_count()
+    with diffqr.use_core(route):
+        (gradient,), traffic = engine.run(f, engine.put(a, ALL))
+    assert traffic == []
+    assert core.run_count() - before == (2 * engine.shards if route == "always" else 0)
+    assert gradient.sharding.shard_shape(a.shape)[0] == 8 // engine.shards
+    assert_close(engine.get(gradient), reference(jax.grad, a), 256)
+
+
+@pytest.mark.engines("mesh", "mesh-cuda")
+@pytest.mark.parametrize("route", ["always", "never"])
+def test_under_automatic_axes_xla_splits_the_batch(engine, route):
+    with engine.automatic():
+        assert_local_gradient(engine, jax.grad(loss), route)
+
+
+@pytest.mark.engines("mesh", "mesh-cuda")
+def test_inside_shard_map_each_block_is_a_plain_array(engine):
+    f = jax.shard_map(jax.grad(loss), mesh=engine.mesh, in_specs=P(ALL), out_specs=P(ALL))
+    assert_local_gradient(engine, f, "always")
+
+
+def test_vmap_over_an_explicit_axis_of_the_current_mesh(engine):
+    with jax.set_mesh(engine.mesh):
+        a = gaussian((8, 7, 4))
+        (gradient,), traffic = engine.run(jax.vmap(jax.grad(loss)), engine.put(a, ALL))
+    assert traffic == []
+    assert_close(engine.get(gradient), reference(jax.grad, a), 256)
+
+
+def test_inside_shard_map_a_shared_operand_meets_a_varying_one(engine):
+    t, b = np.triu(triangle((3, 3))), gaussian((3, 8))
+    solve = jax.shard_map(
+        lambda t, b: diffqr.solve_triangular(t, b, upper=True),
+        mesh=engine.mesh,
+        in_specs=(P(), P(None, ALL)),
+        out_specs=P(None, ALL),
+    )
+    xs = engine.put(t), engine.put(b, None, ALL)
+    _, (t_bar, _), _ = engine.pull(solve, xs, xs[1:])
+    expected = -np.triu(np.linalg.solve(t.T, b) @ np.linalg.solve(t, b).T)
+    assert_close(engine.get(t_bar), expected)
+
+
+def test_concrete_arrays_show_their_layout_under_automatic_axes(engine):
+    a = gaussian((64, 3))
+    with engine.automatic():
+        x, columns = engine.put(a, ALL), engine.put(a.T.copy(), None, ALL)
+    q, r = diffqr.qr(x)
+    assert q.sharding.is_equivalent_to(x.sharding, 2)
+    assert r.sharding.is_fully_replicated
+    for actual, expected in zip((q, r), lapack_qr(a), strict=True):
+        assert_close(engine.get(actual), expected)
+    with pytest.raises(ValueError, match=re.escape("got x (3, 64) as P(None, ('i', 'j'))")):
+        diffqr.qr(columns)
+    # Traced, the layout is hidden and XLA gathers, but the answer is right.
+    assert_close(engine.get(jax.jit(diffqr.qr)(columns).R), lapack_qr(a.T)[1])
+
+
+def along(f):
+    return lambda x, dx: jax.jvp(f, (x,), (dx,))[1]
+
+
+TRANSFORMS = {
+    "jvp": along,
+    "jvp(grad)": lambda f: along(jax.grad(f)),
+    "grad(grad)": lambda f: jax.grad(lambda x, dx: (jax.grad(f)(x) * dx).sum()),
+    "vmap(grad)": lambda f: lambda x, dx: jax.vmap(jax.grad(f), 1)(jnp.stack([x, dx], 1)),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_of_split_rows_agree_with_jaxs_own_qr(engine, name):
+    arrays = gaussian((32, 3)), gaussian((32, 3), seed=1)
+    with jax.set_mesh(engine.mesh):
+        (actual,), traffic = engine.run(TRANSFORMS[name](loss), *[engine.put(a, ALL) for a in arrays])
+    assert max(entries for _, entries in traffic) <= 2 * engine.shards * 2 * 3 * 3
+    assert_close(engine.get(actual), reference(TRANSFORMS[name], *arrays), floor=1e-12)
+
+
+def test_split_rows_are_differentiated_without_jit_and_within_a_manual_axis(engine):
+    a = gaussian((2, 16, 3))
+    expected = reference(jax.grad, a)
+    x = engine.put(a, "j", "i")
+    assert_close(engine.get(diffqr.vjp(diffqr.qr, x)[1](tuple_of_bars(x))[0]), expected, 256)
+    f = jax.shard_map(
+        jax.grad(loss), mesh=engine.mesh, in_specs=P("j"), out_specs=P("j"), axis_names={"j"}
+    )
+    assert_close(engine.get(jax.jit(f)(x)), expected, 256)
+
+
+def tuple_of_bars(x):
+    q, r = diffqr.qr(x)
+    return diffqr.QRResult(jnp.cos(q), -jnp.sin(r))
+
+
+def test_operands_that_are_split_differently_are_refused(engine):
+    t, b = engine.put(triangle((4, 3, 3)), "i"), engine.put(gaussian((4, 3, 2)), "j")
+    with pytest.raises(ValueError, match=r"solve: the operands must be split alike.*jax\.reshard"):
+        diffqr.solve(t, b)

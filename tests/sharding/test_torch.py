@@ -1,0 +1,56 @@
+"""DTensors under double backward and torch.compile, and what they refuse."""
+
+import numpy as np
+import pytest
+
+import diffqr
+from tests.references import assert_close, gaussian, lapack_qr
+from tests.sharding.engines import ALL
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.engines("dtensor")
+
+
+def hessian_product(qr, x, dx):
+    q, r = qr(x.requires_grad_())
+    (gradient,) = torch.autograd.grad((q, r), x, (q * q, r * r), create_graph=True)
+    return torch.autograd.grad(gradient, x, dx)[0]
+
+
+@pytest.mark.parametrize("layout", [(ALL,), (None, ALL)], ids=["batch", "rows"])
+def test_double_backward_agrees_with_torchs_own_qr(engine, layout):
+    arrays = gaussian((3, 21, 3)), gaussian((3, 21, 3), seed=1)
+    actual = hessian_product(diffqr.qr, *[engine.put(a, *layout) for a in arrays])
+    expected = hessian_product(torch.linalg.qr, *map(torch.tensor, arrays))
+    assert_close(engine.get(actual), expected.numpy(), floor=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 3), (1, 1)], ids=["batch", "rows"])
+def test_a_rank_may_hold_nothing(engine, shape):
+    a = gaussian(shape)
+    x = engine.put(a, ALL).requires_grad_()
+    q, r = diffqr.qr(x)
+    (q @ r).square().sum().backward()
+    assert_close(engine.get(r), lapack_qr(a)[1])
+    assert_close(engine.get(x.grad), 2 * a)
+
+
+def test_a_compiled_function_may_factor_split_rows(engine):
+    a = gaussian((21, 3))
+    x = engine.put(a, ALL).requires_grad_()
+    torch.compile(lambda x: diffqr.qr(2 * x).R.square().sum(), backend="eager")(x).backward()
+    assert_close(engine.get(x.grad), 8 * a)
+
+
+def test_what_cannot_work_is_refused_with_a_remedy(engine):
+    x = engine.put(gaussian((8, 3)), ALL)
+    with pytest.raises(ValueError, match=r"Shard or Replicate.*Partial.*redistribute"):
+        diffqr.qr(x.mT @ x)
+    with pytest.raises(TypeError, match=r"b must be a DTensor.*from_local"):
+        diffqr.lstsq(x, torch.ones(8))
+    with pytest.raises(TypeError, match=r"torch\.func cannot transform a DTensor"):
+        torch.func.grad(lambda x: diffqr.qr(x).R.sum())(x)
+    with pytest.raises(TypeError, match=r"use backward"):
+        diffqr.grad(lambda x: diffqr.qr(x).R.sum())(x)
+    with pytest.raises(TypeError, match=r"to_local"):
+        diffqr.from_dlpack(x, backend=np)
