@@ -86,7 +86,9 @@ class _Tasks(Team):
 
     def each(self, function: Callable[..., Arrays], count: int, *values: Keys | None) -> list[Keys]:
         places = range(len(next(keys for keys in values if keys is not None)))
-        results = [self._task(function, count, [keys and keys[i] for keys in values]) for i in places]
+        results = [
+            self._task(function, count, [keys and keys[i] for keys in values]) for i in places
+        ]
         return [list(keys) for keys in zip(*results, strict=True)]
 
     def gather(self, level: int, value: Keys, heights: Sequence[int]) -> Keys:

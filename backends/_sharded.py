@@ -87,7 +87,7 @@ class ShardedBackend(Backend):
         """Run the job of a split `qr` or `qr_r`, whose derivatives must be those of `op`."""
         return self.execute(job, (x,))
 
-    def for_call(self, function: str, names: Sequence[str], arrays: list[Array]) -> Backend:
+    def for_call(self, function: str, names: Sequence[str], arrays: list[Array]) -> Any:
         backend = copy.copy(self)
         backend.function = function
         backend.given = [(name, x) for name, x in zip(names, arrays, strict=True) if x is not None]

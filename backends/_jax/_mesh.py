@@ -74,14 +74,17 @@ def _map(job: Job, mesh: Any, axes: frozenset[str], *operands: Array) -> Arrays:
         blocks = tuple(vary(x, sum(job.batch, ())) for x in blocks)
         return tuple(job.run(team, merge(present, blocks), *job.arguments))
 
-    if not axes:
+    used = frozenset(sum(job.batch, job.rows))
+    if not used:
         return local(*operands)
     specs = tuple(map(_spec, pick(present, job.inputs)))
     if axes == set(mesh.explicit_axes):  # shard_map cuts no operand along these by itself
         pairs = zip(operands, specs, strict=True)
         operands = tuple(jax.reshard(x, NamedSharding(mesh, spec)) for x, spec in pairs)
+    # No names stand for all axes but those that vmap has taken, which are hidden from here.
+    names = frozenset() if axes == set(mesh.axis_names) else used
     results = tuple(map(_spec, job.outputs))
-    mapped = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=results, axis_names=axes)
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=results, axis_names=names)
     return mapped(*operands)
 
 
@@ -89,7 +92,7 @@ def _map(job: Job, mesh: Any, axes: frozenset[str], *operands: Array) -> Arrays:
 class _SplitCall(Call):
     """An op on whole arrays whose rows are split. Its rules run as such ops too."""
 
-    spans_devices = True
+    splits_rows = True
 
     def formula(self, *operands: Array) -> Arrays:
         return _VALUES.apply(self.op, operands, self.options, self.route)
@@ -104,9 +107,9 @@ class MeshBackend(ShardedBackend, JaxBackend):
     )
 
     def for_call(self, function: str, names: Sequence[str], arrays: list[Array]) -> Backend:
-        if not _shardings(tuple(x for x in arrays if x is not None))[1]:
-            return BACKEND
-        return super().for_call(function, names, arrays)
+        backend = super().for_call(function, names, arrays)
+        splits = backend.splits(tuple(x for x in arrays if x is not None))
+        return backend if any(map(any, splits)) else BACKEND
 
     def splits(self, arrays: Arrays) -> list[Splits]:
         mesh, _, shardings = _shardings(arrays)

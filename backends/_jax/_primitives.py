@@ -16,6 +16,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec as P
+from jax.sharding import auto_axes, use_abstract_mesh
 
 from diffqr import core
 from diffqr.backends._jax._ffi import lower_to_core, register_handler
@@ -36,7 +38,15 @@ class Call:
     route: str
     present: Mask
 
-    spans_devices: ClassVar[bool] = False  # if so, its formulas place their own results
+    splits_rows: ClassVar[bool] = False  # if so, it is a QR whose formulas run on a mesh
+
+    @property
+    def call(self) -> Call:
+        return self
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return self.op.outputs
 
     def bind(self, *operands: Array) -> Arrays:
         return tuple(_value.bind(*operands, step=self))
@@ -68,6 +78,11 @@ class Derivative:
     def saved_count(self) -> int:
         assert self.call.op.rules is not None
         return len(self.call.op.rules.saved)
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        op = self.call.op
+        return pick(self.varied, op.inputs) if self.transposed else pick(self.used, op.outputs)
 
     def bind(self, *operands: Array) -> Arrays:
         return tuple(_linear.bind(*operands, step=self))
@@ -112,28 +127,68 @@ def _evaluate(*operands: Array, step: Step) -> Arrays:
         return _compiled(step)(*operands)
 
 
+def _shardings(aval: Any, shapes: Sequence[Shape], step: Step) -> list[Any]:
+    """Where the results lie, given the first operand: only an R lacks its split of the rows."""
+    sharding, rank = aval.sharding, aval.ndim - 2
+    batch, rows = sharding.spec[:rank], sharding.spec[rank]
+    return [
+        sharding.update(spec=P(*(*batch, None if name == "r" else rows, None)[: len(shape)]))
+        for name, shape in zip(step.results, shapes, strict=True)
+    ]
+
+
 def _abstract(*avals: Any, step: Step) -> list[Any]:
-    if (step if isinstance(step, Call) else step.call).spans_devices:
-        return jax.make_jaxpr(step.formula)(*avals).out_avals
-    shapes = step.shapes(*(aval.shape for aval in avals))
-    return [avals[0].update(shape=shape, weak_type=False) for shape in shapes]
+    first, shapes = avals[0], step.shapes(*(aval.shape for aval in avals))
+    pairs = zip(shapes, _shardings(first, shapes, step), strict=True)
+    return [first.update(shape=shape, sharding=s, weak_type=False) for shape, s in pairs]
 
 
 def _batch(operands: Arrays, axes: Sequence[int | None], *, step: Step) -> Any:
     pairs = list(zip(operands, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    outputs = step.batched(size).bind(*(batching.bdim_at_front(x, axis, size) for x, axis in pairs))
+    mapped, axis = next((jax.typeof(x), axis) for x, axis in pairs if axis is not None)
+    size, split = mapped.shape[axis], mapped.sharding.spec[axis]
+
+    def to_front(x: Array, axis: int | None) -> Array:
+        if axis is not None or split is None:
+            return batching.bdim_at_front(x, axis, size)
+        sharding = mapped.sharding.update(spec=P(split, *jax.typeof(x).sharding.spec))
+        with use_abstract_mesh(sharding.mesh):
+            return jnp.broadcast_to(x, (size, *x.shape), out_sharding=sharding)
+
+    outputs = step.batched(size).bind(*(to_front(x, axis) for x, axis in pairs))
     return outputs, (0,) * len(outputs)
 
 
-def _lower(ctx: Any, *operands: Any, step: Step) -> Any:
-    return mlir.lower_fun(step.formula, multiple_results=True)(ctx, *operands)
+def _over_parts(step: Step, function: Callable[..., Arrays], *operands: Array) -> Arrays:
+    """Run `function` on each device's part of a batch axis that vmap has added and split."""
+    avals = [jax.typeof(x) for x in operands]
+    if not _is_split(step, avals[0]):
+        return function(*operands)
+    mesh, specs = avals[0].sharding.mesh, tuple(aval.sharding.spec for aval in avals)
+    shardings = tuple(aval.sharding for aval in _abstract(*avals, step=step))
+    if not mesh.manual_axes:  # shard_map would refuse the axes of a vmap that is still running
+        with use_abstract_mesh(mesh):
+            return auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*operands)
+    # Beside manual axes, XLA would gather the operands of a custom call.
+    results, names = tuple(s.spec for s in shardings), set(mesh.explicit_axes)
+    return jax.shard_map(function, in_specs=specs, out_specs=results, axis_names=names)(*operands)
+
+
+def _is_split(step: Step, aval: Any) -> bool:
+    return any(aval.sharding.spec) and not step.call.splits_rows
+
+
+def _lower(ctx: Any, *operands: Any, step: Step, function: Any = None) -> Any:
+    function = functools.partial(_over_parts, step, function or step.formula)
+    return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
 
 def _lower_value(platform: str, ctx: Any, *operands: Any, step: Call) -> Any:
     op = step.op
-    if step.spans_devices:
+    if step.splits_rows:
         return _lower(ctx, *operands, step=step)
+    if _is_split(step, ctx.avals_in[0]):
+        return _lower(ctx, *operands, step=step, function=step.bind)
     # An exported program may run where diffqr is not installed, and its shapes may be symbolic.
     exporting = ctx.module_context.lowering_parameters.for_export
     route = "never" if exporting and step.route == "auto" else step.route
@@ -149,7 +204,7 @@ def _lower_value(platform: str, ctx: Any, *operands: Any, step: Call) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _formula_jvp(step: Step, varied: Mask, operands: Arrays, tangents: Arrays) -> Arrays:
     def restricted(*values: Array) -> Arrays:
-        return step.formula(*merge(varied, values, operands))
+        return _over_parts(step, step.formula, *merge(varied, values, operands))
 
     return jax.jvp(restricted, pick(varied, operands), tangents)[1]
 

@@ -147,7 +147,9 @@ class DTensorBackend(ShardedBackend, _library.TorchBackend):
     @torch.compiler.disable
     def execute(self, job: Job, inputs: Arrays) -> Arrays:
         mesh = inputs[0].device_mesh
-        return _wrap(job, mesh, job.run(Ranks(job, mesh), self._blocks(job, inputs), *job.arguments))
+        return _wrap(
+            job, mesh, job.run(Ranks(job, mesh), self._blocks(job, inputs), *job.arguments)
+        )
 
     @torch.compiler.disable
     def differentiate(self, op: Op, options: Options, job: Job, x: Array) -> Arrays:

@@ -53,7 +53,9 @@ class Operands:
                     )
                 mixed = mixed or x.dtype != first.dtype
             arrays.append(x)
-        self.backend = backend.for_call(function, names, arrays) if backend.may_be_split else backend
+        self.backend = (
+            backend.for_call(function, names, arrays) if backend.may_be_split else backend
+        )
         self.arrays = arrays
         self.dtype = None
         if len(arrays) > 1:

@@ -160,9 +160,7 @@ def _contract(team: Team, values: Sequence[Blocks], op: Op, options: Options) ->
     return (team.sum(team.call(op, values, options)[0]),)
 
 
-def _beside(
-    small: int, team: Team, values: Sequence[Blocks], op: Op, options: Options
-) -> Any:
+def _beside(small: int, team: Team, values: Sequence[Blocks], op: Op, options: Options) -> Any:
     """An op that treats each row, or each column, of its other operand by itself."""
     values = [team.spread(x) if i == small else x for i, x in enumerate(values)]
     return team.call(op, values, options)

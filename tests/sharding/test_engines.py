@@ -149,13 +149,13 @@ def pulls(engine, f, arrays, layouts, output_layouts):
         outputs, traffic = engine.run(f, *xs)
         assert_all_close(engine, outputs, expected)
         return outputs, traffic
-    bars = [
-        None if y.dtype.kind == "i" else gaussian(y.shape, y.dtype, seed=9) for y in expected
-    ]
+    bars = [None if y.dtype.kind == "i" else gaussian(y.shape, y.dtype, seed=9) for y in expected]
     pairs = zip(bars, output_layouts, strict=False)
     cotangents = [None if bar is None else engine.put(bar, *layout) for bar, layout in pairs]
     outputs, gradients, traffic = engine.pull(f, xs, cotangents)
-    assert_all_close(engine, (*outputs, *gradients), sum(map(list, one_device(f, arrays, bars)), []))
+    assert_all_close(
+        engine, (*outputs, *gradients), sum(map(list, one_device(f, arrays, bars)), [])
+    )
     return outputs, traffic
 
 
@@ -168,7 +168,12 @@ def deficient(shape):
 M, ROWS, WHOLE, COLUMNS = 40, (ALL,), (), (None, ALL)
 TALL, Z = gaussian((M, 3)), gaussian((M, 3), "complex128")
 ON_ROWS = {
-    "lstsq": (diffqr.lstsq, [deficient((M, 3)), gaussian((M, 2), seed=1)], [ROWS, ROWS], [WHOLE] * 3),
+    "lstsq": (
+        diffqr.lstsq,
+        [deficient((M, 3)), gaussian((M, 2), seed=1)],
+        [ROWS, ROWS],
+        [WHOLE] * 3,
+    ),
     "damped lstsq, whole b": (
         partial(diffqr.lstsq, damp=0.5, assume_full_rank=True),
         [Z, gaussian((M,), "complex128", seed=1)],

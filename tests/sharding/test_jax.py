@@ -23,7 +23,8 @@ def loss(x, qr=diffqr.qr):
 def reference(transform, *arrays):
     """The same transform of JAX's own QR, on one CPU."""
     f = jax.jit(transform(lambda x: loss(x, jnp.linalg.qr)))
-    return np.asarray(f(*jax.device_put(arrays, jax.devices("cpu")[0])))
+    with jax.set_mesh(None):
+        return np.asarray(f(*jax.device_put(arrays, jax.devices("cpu")[0])))
 
 
 def assert_local_gradient(engine, f, route):
@@ -50,11 +51,17 @@ def test_inside_shard_map_each_block_is_a_plain_array(engine):
     assert_local_gradient(engine, f, "always")
 
 
-def test_vmap_over_an_explicit_axis_of_the_current_mesh(engine):
+@pytest.mark.parametrize("route", ["always", "never"])
+def test_vmap_over_an_explicit_axis_of_the_current_mesh(engine, route):
     with jax.set_mesh(engine.mesh):
-        a = gaussian((8, 7, 4))
-        (gradient,), traffic = engine.run(jax.vmap(jax.grad(loss)), engine.put(a, ALL))
-    assert traffic == []
+        assert_local_gradient(engine, jax.vmap(jax.grad(loss)), route)
+
+
+@pytest.mark.parametrize("layout", [("j", "i"), ("j", None, "i")], ids=["batch", "rows"])
+def test_vmap_over_one_explicit_axis_leaves_the_other_to_the_function(engine, layout):
+    a = gaussian((2, 2, 16, 3))
+    (gradient,), traffic = engine.run(jax.vmap(jax.grad(loss)), engine.put(a, *layout))
+    assert len(traffic) == 2 * (len(layout) - 2)
     assert_close(engine.get(gradient), reference(jax.grad, a), 256)
 
 
@@ -103,7 +110,9 @@ TRANSFORMS = {
 def test_transforms_of_split_rows_agree_with_jaxs_own_qr(engine, name):
     arrays = gaussian((32, 3)), gaussian((32, 3), seed=1)
     with jax.set_mesh(engine.mesh):
-        (actual,), traffic = engine.run(TRANSFORMS[name](loss), *[engine.put(a, ALL) for a in arrays])
+        (actual,), traffic = engine.run(
+            TRANSFORMS[name](loss), *[engine.put(a, ALL) for a in arrays]
+        )
     assert max(entries for _, entries in traffic) <= 2 * engine.shards * 2 * 3 * 3
     assert_close(engine.get(actual), reference(TRANSFORMS[name], *arrays), floor=1e-12)
 
@@ -112,16 +121,12 @@ def test_split_rows_are_differentiated_without_jit_and_within_a_manual_axis(engi
     a = gaussian((2, 16, 3))
     expected = reference(jax.grad, a)
     x = engine.put(a, "j", "i")
-    assert_close(engine.get(diffqr.vjp(diffqr.qr, x)[1](tuple_of_bars(x))[0]), expected, 256)
+    (q, r), pullback = diffqr.vjp(diffqr.qr, x)
+    assert_close(engine.get(pullback(diffqr.QRResult(jnp.cos(q), -jnp.sin(r)))[0]), expected, 256)
     f = jax.shard_map(
         jax.grad(loss), mesh=engine.mesh, in_specs=P("j"), out_specs=P("j"), axis_names={"j"}
     )
     assert_close(engine.get(jax.jit(f)(x)), expected, 256)
-
-
-def tuple_of_bars(x):
-    q, r = diffqr.qr(x)
-    return diffqr.QRResult(jnp.cos(q), -jnp.sin(r))
 
 
 def test_operands_that_are_split_differently_are_refused(engine):
