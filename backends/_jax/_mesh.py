@@ -64,17 +64,30 @@ class _Devices(Team):
         return vary(value, self.job.rows)
 
 
+def _refuse_hidden_axes(mesh: Any) -> None:
+    """Inside `shard_map`, raise if JAX would gather the operands along an axis of vmap's."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if jax.__version_info__ < (0, 11, 2) and len(manual) < len(mesh.axis_names):
+        raise ValueError(
+            "diffqr: JAX before 0.11.2 gathers an array that is split both along an axis of vmap "
+            "and along another. Pass the whole batch without vmap, leave one of the axes whole "
+            "with jax.reshard, or upgrade JAX."
+        )
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _map(job: Job, mesh: Any, axes: frozenset[str], *operands: Array) -> Arrays:
     present = [splits is not None for splits in job.inputs]
     team = _Devices(job, math.prod(mesh.shape[name] for name in job.rows))
+    used, spans_mesh = frozenset(sum(job.batch, job.rows)), axes == set(mesh.axis_names)
 
     def local(*blocks: Array) -> Arrays:
+        if used and spans_mesh:
+            _refuse_hidden_axes(mesh)
         # Marked before it is broadcast, a shared operand has its gradient summed before it travels.
         blocks = tuple(vary(x, sum(job.batch, ())) for x in blocks)
         return tuple(job.run(team, merge(present, blocks), *job.arguments))
 
-    used = frozenset(sum(job.batch, job.rows))
     if not used:
         return local(*operands)
     specs = tuple(map(_spec, pick(present, job.inputs)))
@@ -82,7 +95,7 @@ def _map(job: Job, mesh: Any, axes: frozenset[str], *operands: Array) -> Arrays:
         pairs = zip(operands, specs, strict=True)
         operands = tuple(jax.reshard(x, NamedSharding(mesh, spec)) for x, spec in pairs)
     # No names stand for all axes but those that vmap has taken, which are hidden from here.
-    names = frozenset() if axes == set(mesh.axis_names) else used
+    names = frozenset() if spans_mesh else used
     results = tuple(map(_spec, job.outputs))
     mapped = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=results, axis_names=names)
     return mapped(*operands)

@@ -179,6 +179,10 @@ def lstsq(
     return LstsqResult(x, residuals, rank)
 
 
+def _multiply_entries(scope: Scope, signs: Array, logarithms: Array) -> Arrays:
+    return scope.xp.prod(signs, axis=-2), scope.xp.sum(logarithms, axis=-2)
+
+
 def slogdet(x: Array, /) -> SlogdetResult:
     """Find the sign of each determinant, and the logarithm of its magnitude.
 
@@ -212,7 +216,8 @@ def slogdet(x: Array, /) -> SlogdetResult:
     packed = scope.apply(ops.GEQRF, (scope.library.stop_gradient(x),))
     sign, logarithm = scope.apply(ops.SLOGDET, (x, *packed))
     if by_entry:
-        sign, logarithm = scope.xp.prod(sign, axis=-2), scope.xp.sum(logarithm, axis=-2)
+        operands.arrays = [sign, logarithm]
+        sign, logarithm = operands.locally(_multiply_entries, [(1,), (1,)])
     return SlogdetResult(
         operands.result(sign)[..., 0], operands.result(scope.xp.real(logarithm))[..., 0]
     )

@@ -15,6 +15,7 @@ from tests.sharding import engines
 ENGINES = {
     "mesh": ("jax", engines.Mesh, ("cpu", (2, 2))),
     "dtensor": ("torch", engines.Ranks, ("cpu", (2,))),
+    "grid": ("torch", engines.Ranks, ("cpu", (2, 2))),
     "dask": ("numpy", engines.Chunks, ("numpy",)),
     "mesh-cuda": ("jax-cuda", engines.Mesh, ("cuda", (1, 1))),
     "dtensor-cuda": ("torch-cuda", engines.Ranks, ("cuda", (1,))),

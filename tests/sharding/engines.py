@@ -3,6 +3,7 @@
 A layout has one entry for each leading axis: None, or some of the mesh axes "i" and "j".
 """
 
+import atexit
 import contextlib
 import math
 import os
@@ -96,7 +97,7 @@ class Ranks(Engine):
     def __init__(self, device, shape, rank, store):
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         import torch
-        from torch.distributed import init_process_group, tensor
+        from torch.distributed import destroy_process_group, init_process_group, tensor
 
         self.torch, self.tensor, self.on_gpu = torch, tensor, device != "cpu"
         self.shards = math.prod(shape)
@@ -110,6 +111,7 @@ class Ranks(Engine):
             world_size=self.shards,
             timeout=timedelta(seconds=120),
         )
+        atexit.register(destroy_process_group)
         self.mesh = tensor.init_device_mesh(device, shape)
 
     def put(self, a, *layout):

@@ -6,7 +6,7 @@ import scipy.sparse
 
 import diffqr
 from diffqr import core
-from tests.references import assert_close, gaussian, lapack_qr
+from tests.references import adjoint, assert_close, gaussian, lapack_qr
 
 da = pytest.importorskip("dask.array")
 dask = pytest.importorskip("dask")
@@ -86,6 +86,12 @@ def test_two_worker_processes_run_the_core():
                 results = q, r, diffqr.qr_pullback(q, r, q_bar, r)
             for actual, y in zip(dask.compute(*results), expected, strict=True):
                 assert_close(actual, y, 256)
+        deficient = tall[:, [0, 1, 1, 2]]
+        q, r = diffqr.qr(da.from_array(deficient, (30, 4)))
+        q, r, x_bar = dask.compute(q, r, diffqr.qr_pullback(q, r, None, 2 * r))
+        assert_close(q @ r, deficient)
+        assert_close(adjoint(r) @ r, adjoint(deficient) @ deficient)
+        assert_close(x_bar, 2 * deficient)
         solution = diffqr.lstsq(da.from_array(tall, (30, 4)), tall[:, 0], damp=1e-30).solution
         assert_close(solution.compute(), np.eye(4)[0])
         runs = client.run(core.run_count)

@@ -153,9 +153,8 @@ def pulls(engine, f, arrays, layouts, output_layouts):
     pairs = zip(bars, output_layouts, strict=False)
     cotangents = [None if bar is None else engine.put(bar, *layout) for bar, layout in pairs]
     outputs, gradients, traffic = engine.pull(f, xs, cotangents)
-    assert_all_close(
-        engine, (*outputs, *gradients), sum(map(list, one_device(f, arrays, bars)), [])
-    )
+    expected, expected_gradients = one_device(f, arrays, bars)
+    assert_all_close(engine, (*outputs, *gradients), (*expected, *expected_gradients))
     return outputs, traffic
 
 
@@ -230,6 +229,7 @@ ON_BATCHES = {
     "structured": (
         lambda t, v: (
             diffqr.matmul(Triangular(t, upper=False, unit_diagonal=True), t),
+            diffqr.slogdet(Triangular(t, upper=True)).logabsdet,
             Diagonal(v).to_dense(),
             diffqr.einsum("bij,bj->bi", t, v),
         ),

@@ -57,11 +57,24 @@ def test_vmap_over_an_explicit_axis_of_the_current_mesh(engine, route):
         assert_local_gradient(engine, jax.vmap(jax.grad(loss)), route)
 
 
-@pytest.mark.parametrize("layout", [("j", "i"), ("j", None, "i")], ids=["batch", "rows"])
-def test_vmap_over_one_explicit_axis_leaves_the_other_to_the_function(engine, layout):
+OLD_JAX = pytest.mark.xfail(
+    jax.__version_info__ < (0, 11, 2),
+    reason="refused, because its shard_map would gather along vmap's axis",
+    raises=ValueError,
+)
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        pytest.param(("j", "i"), [], id="batch", marks=OLD_JAX),
+        pytest.param(("j", None, "i"), [("all-gather", 72), ("all-reduce", 18)], id="rows"),
+    ],
+)
+def test_vmap_over_one_explicit_axis_leaves_the_other_to_the_function(engine, layout, expected):
     a = gaussian((2, 2, 16, 3))
     (gradient,), traffic = engine.run(jax.vmap(jax.grad(loss)), engine.put(a, *layout))
-    assert len(traffic) == 2 * (len(layout) - 2)
+    assert sorted(traffic) == expected, traffic
     assert_close(engine.get(gradient), reference(jax.grad, a), 256)
 
 

@@ -25,6 +25,22 @@ def test_double_backward_agrees_with_torchs_own_qr(engine, layout):
     assert_close(engine.get(actual), expected.numpy(), floor=1e-12)
 
 
+@pytest.mark.engines("grid")
+@pytest.mark.parametrize(
+    ("layout", "levels"), [((None, ALL), 2), (("i", "j"), 1), ((None, "i"), 1)], ids=str
+)
+def test_each_mesh_dimension_that_splits_the_rows_is_a_level_of_the_tree(engine, layout, levels):
+    a = gaussian((3, 27, 3))
+    x = engine.put(a, *layout)
+    q, r = lapack_qr(a)
+    outputs, (x_bar,), traffic = engine.pull(diffqr.qr, [x], [x, engine.put(r, layout[0])])
+    for actual, expected in zip(
+        (*outputs, x_bar), (q, r, diffqr.qr_pullback(q, r, a, r)), strict=True
+    ):
+        assert_close(engine.get(actual), expected, 256)
+    assert [kind for kind, _ in traffic] == ["all-gather"] * levels + ["all-reduce"] * levels
+
+
 @pytest.mark.parametrize("shape", [(1, 4, 3), (1, 1)], ids=["batch", "rows"])
 def test_a_rank_may_hold_nothing(engine, shape):
     a = gaussian(shape)
