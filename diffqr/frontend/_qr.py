@@ -42,7 +42,8 @@ def qr(
     Parameters
     ----------
     x : array, shape (..., m, n)
-        Real or complex, of any rank. The factors of a `Diagonal` are `Diagonal`.
+        Real or complex, of any rank. The factors of a `Diagonal` are `Diagonal`. A JAX array,
+        DTensor or Dask array may be split along its batch axes, or along the rows if it is tall.
     mode : {"reduced", "complete", "r"}
         Q has ``p = min(m, n)`` columns, or ``p = m``; "r" returns the reduced R alone.
     positive : bool
