@@ -63,10 +63,10 @@ def _batch_attributes(ctx: Any) -> dict[str, Any]:
     rank = len(inputs[0]) - 2
     if rank == 0 or not all(type(n) is int and n > 0 for s in inputs + outputs for n in s):
         return {}
-    attributes = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(rank)})}
-    if jax.config.jax_use_shardy_partitioner:
-        attributes["sdy.sharding_rule"] = mlir.ir.Attribute.parse(_sharding_rule(inputs, outputs))
-    return attributes
+    return {
+        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(rank)}),
+        "sdy.sharding_rule": mlir.ir.Attribute.parse(_sharding_rule(inputs, outputs)),
+    }
 
 
 def lower_to_core(ctx: Any, operands: tuple[Any, ...], problem: str) -> Any:

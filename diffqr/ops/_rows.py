@@ -6,6 +6,7 @@ Only small values and summaries of at most 2 n rows travel.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -86,7 +87,8 @@ def _expand(scope: Scope, basis: Array, q: Array) -> Arrays:
     return (scope.xp.concat([q[..., :n, :], matmul(scope, basis, q[..., n:, :])], axis=-2),)
 
 
-class _Tsqr(NamedTuple):
+@dataclass(frozen=True)
+class _Tsqr:
     """QR of n columns: summaries go up the tree, and the root's Q comes down it."""
 
     n: int
@@ -140,19 +142,19 @@ def _tall_part(
 
 def pull_back_rows(team: Team, values: Sequence[Blocks], op: Op, options: Options) -> Any:
     """`qr_pullback` for a tall Q and its cotangent."""
-    q, r, q_bar, r_bar = values
+    (q, r, q_bar, r_bar), (rtol,) = values, options
     g = None if q_bar is None else _overlap(team, q, q_bar)
-    (small,) = team.each(partial(_small_pullback, *options), 1, r, g, r_bar)
+    (small,) = team.each(partial(_small_pullback, rtol), 1, r, g, r_bar)
     if q_bar is None:
         return team.call(MATMUL, (q, team.spread(small)), (False, False))
-    finish = partial(_tall_part, *options, True)
+    finish = partial(_tall_part, rtol, True)
     return team.each(finish, 1, q, team.spread(small), q_bar, team.spread(r))
 
 
 def _pushforward(team: Team, values: Sequence[Blocks], op: Op, options: Options) -> Any:
-    q, r, dx = values
-    small, dr = team.each(partial(_small_pushforward, *options), 2, r, _overlap(team, q, dx))
-    finish = partial(_tall_part, *options, False)
+    (q, r, dx), (rtol,) = values, options
+    small, dr = team.each(partial(_small_pushforward, rtol), 2, r, _overlap(team, q, dx))
+    finish = partial(_tall_part, rtol, False)
     return *team.each(finish, 1, q, team.spread(small), dx, team.spread(r)), dr
 
 

@@ -1,8 +1,10 @@
 """Tall matrices as trees, in which rounding grows with the logarithm of the height."""
 
+from collections.abc import Callable
+
 from diffqr.ops._matmul import matmul
 from diffqr.ops._matrices import is_empty, pad_rows
-from diffqr.ops._op import Array, Arrays, Op, Scope
+from diffqr.ops._op import Array, Arrays, Op, Options, Scope
 from diffqr.ops._qr import QR, QR_R
 
 _LEAF = 128  # the fewest rows of a leaf
@@ -39,7 +41,7 @@ def _portable(scope: Scope, x: Array, mode: str) -> Arrays:
     return join_leaves(scope, q)[..., : x.shape[-2], :], r
 
 
-def _tree(op: Op, mode: str) -> Op:
+def _tree(op: Op, mode: str, stand_in: Callable[[], tuple[Op, Options]] | None = None) -> Op:
     return Op(
         name=f"{op.name}_tree",
         inputs=op.inputs,
@@ -48,9 +50,10 @@ def _tree(op: Op, mode: str) -> Op:
         portable=lambda scope, x: _portable(scope, x, mode),
         plan=op.plan,
         plan_options=lambda dtype, shapes: {"mode": mode, "positive": False},
+        stand_in=stand_in,
     )
 
 
-# Reduced factors with any signs, as steps of a larger tree. They are never differentiated.
+# Reduced factors with any signs, as steps of a larger tree.
 QR_TREE = _tree(QR, "reduced")
-QR_R_TREE = _tree(QR_R, "r")
+QR_R_TREE = _tree(QR_R, "r", stand_in=lambda: (QR_TREE, ()))
