@@ -29,10 +29,10 @@ def join_leaves(scope: Scope, x: Array) -> Array:
 
 
 def _portable(scope: Scope, x: Array, mode: str) -> Arrays:
-    options = (mode, False, None)
+    op, options = QR_R if mode == "r" else QR, (mode, False, None)
     if is_empty(x) or (count := leaf_count(x)) == 1:
-        return QR.portable(scope, x, *options)
-    *bases, triangles = QR.portable(scope, cut_leaves(scope, x, count), *options)
+        return scope.apply(op, (x,), options)
+    *bases, triangles = scope.apply(op, (cut_leaves(scope, x, count),), options)
     *turns, r = _portable(scope, join_leaves(scope, triangles), mode)
     if mode == "r":
         return (r,)
