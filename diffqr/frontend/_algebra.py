@@ -25,6 +25,12 @@ from diffqr.ops import Array
 
 Result = tuple[Array, Form | None]
 
+_PLAIN = Form()
+
+
+def _parts(x: Any) -> tuple[Array, Form]:
+    return (x.base, x.form) if isinstance(x, Stored) else (x, _PLAIN)
+
 
 class Pair(Operands):
     """Two operands, as their base arrays and forms. Their dtypes are not yet promoted."""
@@ -32,10 +38,10 @@ class Pair(Operands):
     __slots__ = ("forms", "shapes")
 
     def __init__(self, function: str, names: tuple[str, str], a: Any, b: Any) -> None:
-        bases = tuple([x.base if isinstance(x, Stored) else x for x in (a, b)])
-        super().__init__(function, names, bases, promote=False)
-        self.forms = [x.form if isinstance(x, Stored) else Form() for x in (a, b)]
-        self.shapes = [matrix_shape(self.arrays[i], self.forms[i]) for i in (0, 1)]
+        (a, a_form), (b, b_form) = _parts(a), _parts(b)
+        super().__init__(function, names, (a, b), promote=False)
+        self.forms = [a_form, b_form]
+        self.shapes = [matrix_shape(self.arrays[0], a_form), matrix_shape(self.arrays[1], b_form)]
 
     def misfit(self, requirement: str, remedy: str = "") -> ValueError:
         (a, b), (a_shape, b_shape) = self.names, self.shapes

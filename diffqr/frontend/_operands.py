@@ -39,7 +39,7 @@ class Operands:
         self.function = function
         self.names = names
         backend, first = _adopt(function, names[0], values[0])
-        arrays, mixed = [first], False
+        arrays = [first]
         for i in range(1, len(names)):
             name, x = names[i], values[i]
             if x is not None or name not in optional:
@@ -51,7 +51,6 @@ class Operands:
                         f"{function}: {names[0]} is from {backend.name} but {name} is from "
                         f"{other.name}. Convert one of them, with asarray or from_dlpack."
                     )
-                mixed = mixed or x.dtype != first.dtype
             arrays.append(x)
         self.backend = (
             backend.for_call(function, names, arrays) if backend.may_be_split else backend
@@ -60,7 +59,7 @@ class Operands:
         self.dtype = None
         if len(arrays) > 1:
             self._require_one_device()
-        if promote and (mixed or first.dtype not in backend.precisions):
+        if promote:
             self.promote()
 
     def _given(self) -> list[tuple[str, Array]]:
@@ -68,13 +67,15 @@ class Operands:
         return [(name, x) for name, x in pairs if x is not None]
 
     def _require_one_device(self) -> None:
-        places = [(name, self.backend.location(x)) for name, x in self._given()]
-        places = [(name, place) for name, place in places if place is not None]
-        for name, place in places[1:]:
-            if place != places[0][1]:
+        home, resident = None, None
+        for name, x in self._given():
+            place = self.backend.location(x)
+            if home is None:
+                home, resident = place, name
+            elif place is not None and place != home:
                 raise ValueError(
-                    f"{self.function}: {places[0][0]} is on {places[0][1]} but {name} is on "
-                    f"{place}. Move them to one device."
+                    f"{self.function}: {resident} is on {home} but {name} is on {place}. "
+                    "Move them to one device."
                 )
 
     def result_dtype(self) -> Any:
@@ -103,7 +104,14 @@ class Operands:
 
     def promote(self) -> None:
         """Cast the arrays to the working dtype."""
-        backend, result = self.backend, self.result_dtype()
+        backend, dtype = self.backend, self.arrays[0].dtype
+        for x in self.arrays:
+            if x is not None and x.dtype != dtype:
+                break
+        else:
+            if dtype in backend.precisions:
+                return
+        result = self.result_dtype()
         working = _working_dtype(backend, result, self.arrays[0])
         if working != result:
             self.dtype = result
@@ -137,10 +145,13 @@ class Operands:
     def broadcast(self, ranks: Sequence[int]) -> None:
         """Give the operands one batch shape, before their last `ranks` axes."""
         pairs = list(zip(self.arrays, ranks, strict=True))
-        batch: tuple[int, ...] = ()
-        for x, rank in pairs:
-            if x is not None:
-                batch = self._common_shape(batch, tuple(x.shape[:-rank]))
+        batches = [tuple(x.shape)[:-rank] for x, rank in pairs if x is not None]
+        batch, alike = batches[0], True
+        for other in batches[1:]:
+            if len(other) != len(batch) or other != batch:
+                batch, alike = self._common_shape(batch, other), False
+        if alike:
+            return
         self.arrays = [
             x
             if x is None or tuple(x.shape[:-rank]) == batch
