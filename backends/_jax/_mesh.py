@@ -107,7 +107,7 @@ class _SplitCall(Call):
 
     splits_rows = True
 
-    def formula(self, *operands: Array) -> Arrays:
+    def formula(self, *operands: Array, route: str = "never") -> Arrays:
         return _VALUES.apply(self.op, operands, self.options, self.route)
 
 
