@@ -16,5 +16,5 @@ def run_python(script, *arguments, **environment):
         text=True,
         check=False,
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, f"status {result.returncode}\n{result.stderr}"
     return result.stdout

@@ -138,7 +138,27 @@ print("done")
     assert script(body) == "done\n"
 
 
-@in_a_new_process("numpy", "cupy")
+@in_a_new_process("jax")
+def test_the_exit_waits_for_a_plan_that_a_thread_of_xla_is_making(script):
+    body = """
+import threading, time
+from diffqr.core import _ffi
+get_plan, planning = _ffi.get_plan, threading.Event()
+def slowly(*arguments):
+    assert threading.current_thread() is not threading.main_thread()
+    planning.set()
+    time.sleep(1)
+    print("planned", flush=True)
+    return get_plan(*arguments)
+_ffi.get_plan = slowly
+x = put(np.ones((600, 600), "float32"))
+unfinished = jax.jit(lambda x: diffqr.qr(diffqr.qr((x @ x)[:9, :8]).R))(x)
+planning.wait(60)
+"""
+    assert script(body).startswith("planned\n")
+
+
+@in_a_new_process("numpy", "cupy", "jax")
 def test_the_first_call_may_come_while_the_interpreter_exits(script):
     body = """
 import atexit

@@ -3,9 +3,12 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <map>
+#include <mutex>
 #include <new>
+#include <shared_mutex>
 #include <stdexcept>
 #include <tuple>
 
@@ -27,6 +30,37 @@ constexpr size_t kMostPlans = 1024;
 // Never released: XLA's threads may outlive the interpreter.
 PyObject* planner = nullptr;
 
+// An exiting interpreter kills any other thread that is in it, and with one of XLA's the process
+// aborts. So the exit waits for the plans that are being made, and later ones are refused.
+class PythonGate {
+ public:
+  // atexit drops its arguments after the last handler, which may still call diffqr.
+  PythonGate() {
+    const nb::capsule closer(this,
+                             [](void* gate) noexcept { static_cast<PythonGate*>(gate)->close(); });
+    nb::module_::import_("atexit").attr("register")(nb::cpp_function([](nb::handle) {}), closer);
+  }
+
+  std::shared_lock<std::shared_mutex> enter() {
+    std::shared_lock<std::shared_mutex> lock(mutex_);
+    if (closed_) throw std::runtime_error("Python has shut down");
+    return lock;
+  }
+
+ private:
+  void close() {
+    if (getpid() != process_) return;  // a forked child lacks the threads that it would wait for
+    const nb::gil_scoped_release released;
+    const std::lock_guard<std::shared_mutex> lock(mutex_);
+    closed_ = true;
+  }
+
+  const pid_t process_ = getpid();
+  std::shared_mutex mutex_;
+  bool closed_ = false;
+};
+PythonGate* gate = nullptr;
+
 Dtype dtype_of(const ffi::AnyBuffer& buffer) {
   switch (buffer.element_type()) {
     case ffi::F32:
@@ -43,7 +77,7 @@ Dtype dtype_of(const ffi::AnyBuffer& buffer) {
 }
 
 std::shared_ptr<const Plan> make_plan(const Problem& problem) {
-  if (!nb::is_alive()) throw std::runtime_error("Python has shut down");
+  const auto pass = gate->enter();
   const nb::gil_scoped_acquire gil;
   try {
     const auto& [description, device, dtype, shapes] = problem;
@@ -132,6 +166,7 @@ XLA_FFI_DEFINE_HANDLER(
 
 void define_ffi(nb::module_& module) {
   module.def("ffi_handler", [](bool gpu, nb::callable plan) {
+    if (!gate) gate = new PythonGate;
     planner = plan.release().ptr();
     return nb::capsule(reinterpret_cast<void*>(gpu ? gpu_handler : host_handler));
   });

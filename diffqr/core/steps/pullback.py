@@ -19,8 +19,8 @@ _TEAMS = {
     96: ((16, 16), (16, 16), None),
     128: ((32, 16), None, None),
 }
-# Teams that stream a tall matrix do better with more entries to a thread.
-_SHARING_TEAMS = {(32, 4): (4, 8), (32, 8): (8, 8)}
+# For a block that streams a tall matrix: the team, and how many blocks should be resident.
+_SHARING = {(32, 4): (4, 8, 1), (32, 8): (8, 8, 1)}
 _SHARING_THREADS = 256
 _SHARING_BLOCKS = 4  # for each multiprocessor
 _MOST_CHUNKS = 8  # that a team walks through while multiprocessors are idle
@@ -31,14 +31,14 @@ def _choose(limits: Limits, dtype: str, size: int, tall: bool, share: bool) -> K
     team = _TEAMS[size][item // 8]
     if team is None or size * size * item > limits.tile_bytes:
         return None
-    tr, tc = _SHARING_TEAMS.get((size, item), team) if share else team
+    tr, tc, least = (share and _SHARING.get((size, item))) or (*team, 1)
     threads = max(tr * tc, _SHARING_THREADS if share else 32)
     teams = threads // (tr * tc)
     shared = teams * size * ((3 if tall else 2) * (size * item + 16) + 2 * item)
     if shared > limits.shared_bytes:
         return None
     registers = (4 if tall else 3) * size * size * item // 4 // (tr * tc) + 48
-    resident = max(1, min(65536 // (threads * registers), limits.shared_bytes // shared, 24))
+    resident = max(least, min(65536 // (threads * registers), limits.shared_bytes // shared, 24))
     sharers = teams if share else 1
     name = instance("Pullback", dtype, size, tr, tc, threads, resident, sharers, tall)
     return Kernel("pullback.cuh", name, threads, shared, teams=teams)
