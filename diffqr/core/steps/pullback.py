@@ -19,8 +19,8 @@ _TEAMS = {
     96: ((16, 16), (16, 16), None),
     128: ((32, 16), None, None),
 }
-# For a block that streams a tall matrix: the team, and how many blocks should be resident.
-_SHARING = {(32, 4): (4, 8, 1), (32, 8): (8, 8, 1)}
+# For a block that streams a tall matrix: the team, the threads, and the blocks to keep resident.
+_SHARING = {(32, 4): (4, 8, 256, 1), (32, 8): (8, 8, 256, 1)}
 _SHARING_THREADS = 256
 _SHARING_BLOCKS = 4  # for each multiprocessor
 _MOST_CHUNKS = 8  # that a team walks through while multiprocessors are idle
@@ -31,8 +31,9 @@ def _choose(limits: Limits, dtype: str, size: int, tall: bool, share: bool) -> K
     team = _TEAMS[size][item // 8]
     if team is None or size * size * item > limits.tile_bytes:
         return None
-    tr, tc, least = (share and _SHARING.get((size, item))) or (*team, 1)
-    threads = max(tr * tc, _SHARING_THREADS if share else 32)
+    usual = *team, _SHARING_THREADS if share else 32, 1
+    tr, tc, threads, least = _SHARING.get((size, item), usual) if share else usual
+    threads = max(tr * tc, threads)
     teams = threads // (tr * tc)
     shared = teams * size * ((3 if tall else 2) * (size * item + 16) + 2 * item)
     if shared > limits.shared_bytes:
