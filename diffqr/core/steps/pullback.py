@@ -20,7 +20,7 @@ _TEAMS = {
     128: ((32, 16), None, None),
 }
 # For a block that streams a tall matrix: the team, the threads, and the blocks to keep resident.
-_SHARING = {(32, 4): (4, 8, 256, 1), (32, 8): (8, 8, 256, 1)}
+_SHARING = {(32, 4): (8, 4, 128, 4), (32, 8): (8, 8, 128, 4)}
 _SHARING_THREADS = 256
 _SHARING_BLOCKS = 4  # for each multiprocessor
 _MOST_CHUNKS = 8  # that a team walks through while multiprocessors are idle
