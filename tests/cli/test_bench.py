@@ -199,7 +199,7 @@ def test_a_report_is_plotted(small, bench, tmp_path):
     bench()
     main(["bench", "--plot", str(tmp_path / "report.json"), str(tmp_path / "plot.svg")])
     words = set(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
-    assert {"host", "diffqr", "geqrf", *map(str, SMALL)} <= words
+    assert {"host", "diffqr, through torch", "geqrf", *map(str, SMALL)} <= words
 
 
 def test_without_a_gpu_the_benchmark_says_so(monkeypatch):

@@ -9,7 +9,8 @@ _SERIES = (
     ("torch_ms", "torch", "s", "#d55e00"),
     ("jax_ms", "JAX", "^", "#009e73"),
     ("cupy_ms", "CuPy", "v", "#cc79a7"),
-    ("call_ms", "diffqr", "o", "#0072b2"),
+    ("call_ms", "diffqr, through {framework}", "o", "#0072b2"),
+    ("alike_ms", "diffqr, through the fastest peer", "+", "black"),
 )
 _TITLES = {"qr": "qr", "pullback": "qr, forward and backward", "geqrf": "geqrf"}
 
@@ -37,12 +38,13 @@ def plot(report: Report, path: Path) -> None:
             if timed := [row for row in rows if row.get("op", "qr") == op and key in row]:
                 places = [problems.index(row["problem"]) for row in timed]
                 times = [row[key] for row in timed]
-                legend[name] = panel.scatter(times, places, s=22, marker=marker, color=colour)
+                points = panel.scatter(times, places, s=22, marker=marker, color=colour)
+                legend[name.format_map(report)] = points
         panel.set(title=_TITLES[op], xscale="log", xlabel="whole call, ms", axisbelow=True)
         panel.grid(color="0.9")
     panels[0].set_yticks(range(len(problems)), problems, fontsize=8)
     panels[0].set_ylim(len(problems) - 0.5, -0.5)
     figure.suptitle(report["card"])
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
     with rc_context({"svg.fonttype": "none"}):  # text stays text, and the file stays small
         figure.savefig(path)
