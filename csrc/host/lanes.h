@@ -126,6 +126,8 @@ template <typename N>
 class Group {
   using R = typename N::Real;
   using Reals = typename N::Reals;
+  // A vector in the caller's memory. memcpy would move it in halves, which stalls the next read.
+  typedef R Unaligned __attribute__((vector_size(N::bytes), aligned(sizeof(R)), may_alias));
 
  public:
   Group(Index index, Index batch, void* scratch)
@@ -142,20 +144,20 @@ class Group {
 
   Matrix<N> load(const View& view, Index m, Index n) {
     const Matrix<N> to = take(m, n);
-    // Spare lanes repeat the last matrix, so they compute nothing stranger than it does.
-    Index start[N::lanes];
-    for (int l = 0; l < N::lanes; ++l) {
-      start[l] = (first_ + (l < count_ ? l : count_ - 1)) * view.batch * N::parts;
-    }
+    const Index step = view.batch * N::parts;
     if (count_ == N::lanes && is_dense(view, m, n)) {
       each_square(view, to, [&](R* first, Reals* const(&entries)[N::lanes]) {
         Reals square[N::lanes];
-        for (int l = 0; l < N::lanes; ++l)
-          __builtin_memcpy(&square[l], first + start[l] - start[0], N::bytes);
+        for (int l = 0; l < N::lanes; ++l) {
+          square[l] = *reinterpret_cast<const Unaligned*>(first + l * step);
+        }
         transpose(square);
         for (int e = 0; e < N::lanes; ++e) *entries[e] = square[e];
       });
     } else {
+      // Spare lanes repeat the last matrix, so they compute nothing stranger than it does.
+      Index start[N::lanes];
+      for (int l = 0; l < N::lanes; ++l) start[l] = (first_ + (l < count_ ? l : count_ - 1)) * step;
       to.each([&](Index i, Index j, N& x) {
         const R* from = entry(view, i, j);
         for (int p = 0; p < N::parts; ++p) {
@@ -169,17 +171,19 @@ class Group {
   }
 
   void store(const View& view, const Matrix<N>& from) const {
+    const Index step = view.batch * N::parts;
     if (count_ == N::lanes && is_dense(view, from.rows, from.columns)) {
       return each_square(view, from, [&](R* first, Reals* const(&entries)[N::lanes]) {
         Reals square[N::lanes];
         for (int e = 0; e < N::lanes; ++e) square[e] = *entries[e];
         transpose(square);
-        for (int l = 0; l < N::lanes; ++l)
-          __builtin_memcpy(first + l * view.batch * N::parts, &square[l], N::bytes);
+        for (int l = 0; l < N::lanes; ++l) {
+          *reinterpret_cast<Unaligned*>(first + l * step) = square[l];
+        }
       });
     }
     for (int l = 0; l < count_; ++l) {
-      const Index start = (first_ + l) * view.batch * N::parts;
+      const Index start = (first_ + l) * step;
       from.each([&](Index i, Index j, const N& x) {
         for (int p = 0; p < N::parts; ++p) entry(view, i, j)[start + p] = x.part[p][l];
       });
@@ -195,7 +199,7 @@ class Group {
   // Cuts that run into vectors, the last overlapping the one before. Calls f(first, entries) for
   // each, with its address in the group's first matrix and the places of its reals in `matrix`.
   template <typename F>
-  void each_square(const View& view, const Matrix<N>& matrix, F&& f) const {
+  void each_square(const View view, const Matrix<N> matrix, F&& f) const {
     R* const base = entry(view, 0, 0) + first_ * view.batch * N::parts;
     const Index size = matrix.rows * matrix.columns;
     constexpr int width = N::lanes > N::parts ? N::lanes / N::parts : 1;
@@ -218,28 +222,42 @@ class Group {
     }
   }
 
-  // Interleaving the first half of the rows with the second, log2(lanes) times over, transposes.
+  // Shuffles are cheapest within 16 bytes, so squares of that size go first and then their places.
   [[gnu::always_inline]] static void transpose(Reals (&rows)[N::lanes]) {
-    constexpr int half = N::lanes / 2;
+    constexpr int block = N::bytes < 16 ? 1 : 16 / sizeof(R);
+    transpose_units<1, block>(rows);
+    transpose_units<block, N::lanes>(rows);
+  }
+  // Transposes each Span x Span square, taking Unit lanes for one entry and every Unit-th row
+  // together. Interleaving the first half of n rows with the second, log2(n) times over, does that.
+  template <int Unit, int Span>
+  [[gnu::always_inline]] static void transpose_units(Reals (&rows)[N::lanes]) {
 #pragma GCC unroll 4
-    for (int round = 1; round < N::lanes; round *= 2) {
+    for (int round = Unit; round < Span; round *= 2) {
       Reals mixed[N::lanes];
-#pragma GCC unroll 8
-      for (int r = 0; r < half; ++r) {
-        mixed[2 * r] = interleave<0>(rows[r], rows[r + half], Lanes());
-        mixed[2 * r + 1] = interleave<half>(rows[r], rows[r + half], Lanes());
+#pragma GCC unroll 16
+      for (int r = 0; r < N::lanes; ++r) {
+        const int unit = r % Span / Unit, from = r - (unit - unit / 2) * Unit;
+        const Reals a = rows[from], b = rows[from + Span / 2];
+        mixed[r] = unit % 2 ? interleave<Unit, Span, Span / 2>(a, b, Lanes())
+                            : interleave<Unit, Span, 0>(a, b, Lanes());
       }
 #pragma GCC unroll 16
       for (int r = 0; r < N::lanes; ++r) rows[r] = mixed[r];
     }
   }
+  // Where a lane comes from when units of a and b take turns, from lane `first` of each span.
+  static constexpr int source(int lane, int unit, int span, int first) {
+    const int place = lane % span / unit;
+    return lane - (place - place / 2) * unit + first + place % 2 * N::lanes;
+  }
   using Lanes = std::make_integer_sequence<int, N::lanes>;
-  template <int First, int... L>
+  template <int Unit, int Span, int First, int... L>
   static Reals interleave(Reals a, Reals b, std::integer_sequence<int, L...>) {
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, (First + L / 2 + L % 2 * N::lanes)...);
+    return __builtin_shufflevector(a, b, source(L, Unit, Span, First)...);
 #else
-    return __builtin_shuffle(a, b, typename N::Bits{(First + L / 2 + L % 2 * N::lanes)...});
+    return __builtin_shuffle(a, b, typename N::Bits{source(L, Unit, Span, First)...});
 #endif
   }
 
