@@ -26,6 +26,10 @@ struct Solve {
   struct Args {
     View u, s, x;
     Index batch, m, n, unit_diagonal;
+    template <typename F>
+    void each_result(F f) const {
+      f(x);
+    }
   };
   static Index scratch(const Args& x) {
     return Group<N>::size(x.n, x.n) + Group<N>::size(x.m, x.n) + x.n;
@@ -49,6 +53,10 @@ struct Product {
   struct Args {
     View a, b, c;
     Index batch, m, k, n;
+    template <typename F>
+    void each_result(F f) const {
+      f(c);
+    }
   };
   static Index scratch(const Args& x) {
     return Group<N>::size(x.m, x.k) + Group<N>::size(x.k, x.n) + Group<N>::size(x.m, x.n);
@@ -71,6 +79,10 @@ struct Pullback {
     View q, r, q_bar, r_bar, x_bar;
     Index batch, m, p, n;
     double rtol;
+    template <typename F>
+    void each_result(F f) const {
+      f(x_bar);
+    }
   };
   static Index scratch(const Args& x) {
     const auto size = Group<N>::size;

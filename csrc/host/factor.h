@@ -18,23 +18,45 @@ struct Factor {
   struct Args {
     View a, q, r, h, tau;
     Index batch, m, n, p, positive;
+    template <typename F>
+    void each_result(F f) const {
+      f(q), f(r), f(h);
+    }
   };
   static Index scratch(const Args& x) {
     return Group<N>::size(x.m, x.n) + 3 * x.n + (x.q.data ? Group<N>::size(x.m, x.p) : 0);
   }
   static double cost(const Args& x) { return double(x.m) * x.n * (x.p + 2 * N::lanes); }
 
-  // Applies I - tau v v^H, with v = (1, a[j + 1:, j]), to rows j and on of c's columns from
-  // `first`.
-  static void reflect(const Matrix<N>& a, Index j, N tau, const Matrix<N>& c, Index first) {
+  // Applies I - tau v v^H, with v[0] taken for 1, to `Count` columns that start at y.
+  template <int Count>
+  [[gnu::always_inline]] static void reflect(const N* v, Index length, N tau, N* y, Index across) {
+    N weight[Count];
+    const auto each = [&](auto f) {
+#pragma GCC unroll 4
+      for (int c = 0; c < Count; ++c) f(weight[c], y + c * across);
+    };
+    if (Count > 1 && length <= kLongestSum) {  // the columns hide each other's latency
+      each([](N& w, N*) { w = N{}; });
+      for (Index i = 1; i < length; ++i) {
+        each([&, x = v[i].conj()](N& w, N* column) { w = w + x * column[i]; });
+      }
+    } else {
+      each([&](N& w, N* column) { w = dot<true>(v + 1, 1, column + 1, 1, length - 1); });
+    }
+    each([&](N& w, N* column) { w = tau * (column[0] + w), column[0] = column[0] - w; });
+    for (Index i = 1; i < length; ++i) {
+      each([&, x = v[i]](N& w, N* column) { column[i] = column[i] - x * w; });
+    }
+  }
+
+  // Applies a's reflector j to c's columns from `first` on.
+  static void reflect(const Matrix<N> a, Index j, N tau, const Matrix<N> c, Index first) {
     const N* v = &a(j, j);
     const Index length = a.rows - j;
-    for (Index column = first; column < c.columns; ++column) {
-      N* y = &c(j, column);
-      const N weight = tau * (y[0] + dot<true>(v + 1, 1, y + 1, 1, length - 1));
-      y[0] = y[0] - weight;
-      for (Index i = 1; i < length; ++i) y[i] = y[i] - v[i] * weight;
-    }
+    for (; first + 4 <= c.columns; first += 4) reflect<4>(v, length, tau, &c(j, first), c.across);
+    if (first + 2 <= c.columns) reflect<2>(v, length, tau, &c(j, first), c.across), first += 2;
+    if (first < c.columns) reflect<1>(v, length, tau, &c(j, first), c.across);
   }
 
   // Turns column j into its reflector and R's diagonal entry, and returns tau.
@@ -55,13 +77,14 @@ struct Factor {
     const Index m = args.m, n = args.n, k = m < n ? m : n;
     const Matrix<N> a = group.load(args.a, m, n);
     const Matrix<N> unscale = group.take(1, n), tau = group.take(1, k), sign = group.take(1, k);
+    // The headroom leaves 2^18 rows their sum of squares; each fourfold more takes a bit.
+    const int extra = m >> 18 ? (64 - __builtin_clzll(m >> 18) + 1) / 2 : 0;
     for (Index j = 0; j < n; ++j) {
+      N* const column = &a(0, j);
       Reals largest{};
-      for (Index i = 0; i < m; ++i) largest = N::larger(largest, a(i, j).largest_part());
-      // The headroom leaves 2^18 rows their sum of squares; each fourfold more takes a bit.
-      const int extra = m >> 18 ? (64 - __builtin_clzll(m >> 18) + 1) / 2 : 0;
+      for (Index i = 0; i < m; ++i) largest = N::larger(largest, column[i].largest_part());
       const Bits e = N::scaling_exponent(largest, bias / 2 - 11 - extra);
-      for (Index i = 0; i < m; ++i) a(i, j) = a(i, j) * N::power_of_two(e);
+      for (Index i = 0; i < m; ++i) column[i] = column[i] * N::power_of_two(e);
       unscale(0, j) = N::make(N::power_of_two(-e));
     }
     for (Index j = 0; j < k; ++j) {
@@ -69,22 +92,25 @@ struct Factor {
       reflect(a, j, tau(0, j).conj(), a, j + 1);
       sign(0, j) = N::make(a(j, j).re() < 0 ? N::all(args.positive ? -1 : 1) : N::all(1));
     }
-    a.leading(k, n).each([&](Index i, Index j, N& x) {
-      if (i <= j) x = x * (unscale(0, j).re() * sign(0, i).re());
-    });
+    for (Index j = 0; j < n; ++j) {
+      const Index rows = j < k ? j + 1 : k;
+      for (Index i = 0; i < rows; ++i) a(i, j) = a(i, j) * (unscale(0, j).re() * sign(0, i).re());
+    }
     if (args.q.data) {
       const Matrix<N> q = group.take(m, args.p);
-      q.each([&](Index i, Index j, N& x) {
-        x = i != j ? N{} : j < k ? sign(0, j) : N::constant(1);
-      });
+      for (Index j = 0; j < args.p; ++j) {
+        for (Index i = 0; i < m; ++i) q(i, j) = N{};
+        q(j, j) = j < k ? sign(0, j) : N::constant(1);
+      }
       for (Index j = k - 1; j >= 0; --j) reflect(a, j, tau(0, j), q, j);
       group.store(args.q, q);
     }
     if (args.h.data) group.store(args.h, a), group.store(args.tau, tau);
     if (args.r.data) {
-      const Matrix<N> r = a.leading(args.p, n);
-      r.each([](Index i, Index j, N& x) { x = i > j ? N{} : x; });
-      group.store(args.r, r);
+      for (Index j = 0; j < k; ++j) {
+        for (Index i = j + 1; i < args.p; ++i) a(i, j) = N{};
+      }
+      group.store(args.r, a.leading(args.p, n));
     }
   }
 };

@@ -15,6 +15,10 @@ Function find_baseline(const char* op, int dtype);
 Function find_avx2(const char* op, int dtype);
 Function find_avx512(const char* op, int dtype);
 
+// Asks for huge pages under a large result. A framework's fresh memory is otherwise faulted in
+// 4 KiB at a time, which can take longer than the kernel.
+void expect_writes(void* data, size_t bytes);
+
 // Calls work(arguments, i, scratch) for each i below `count`, on as many threads as a total `cost`
 // in multiply-adds repays. Each thread has its own scratch memory, aligned to 64 bytes.
 void for_each_group(void (*work)(const void*, int64_t, void*), const void* arguments, int64_t count,

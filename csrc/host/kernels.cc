@@ -12,6 +12,10 @@ void entry(const void* arguments, const void*, int threads) {
   using Args = typename Kernel<N>::Args;
   Args args;
   __builtin_memcpy(&args, arguments, sizeof args);
+  args.each_result([&](const View& view) {
+    const Index reach = (args.batch - 1) * view.batch * N::parts;
+    diffqr::host::expect_writes(view.data, reach * sizeof(typename N::Real));
+  });
   const auto work = [](const void* shared, Index index, void* scratch) {
     const Args& args = *static_cast<const Args*>(shared);
     Kernel<N>::run(args, Group<N>(index, args.batch, scratch));

@@ -269,6 +269,8 @@ class Group {
   N* free_;
 };
 
+constexpr Index kLongestSum = 32;  // terms that one chain of additions may take
+
 template <bool Conjugate, typename N>
 N long_dot(const N* x, Index x_step, const N* y, Index y_step, Index n);
 

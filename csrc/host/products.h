@@ -21,8 +21,6 @@ struct Tile {
   }
 };
 
-constexpr Index kLongestSum = 32;
-
 template <bool ConjA, bool ConjB, typename N>
 Tile<N> long_tile(const Matrix<N>& a, const Matrix<N>& b, Index i, Index j, Index first,
                   Index last);

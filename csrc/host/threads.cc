@@ -9,6 +9,7 @@
 
 #ifdef __linux__
 #include <sched.h>
+#include <sys/mman.h>
 #endif
 
 #include "host.h"
@@ -34,6 +35,17 @@ struct alignas(64) Line {
 };
 
 }  // namespace
+
+void expect_writes([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (address + kPage - 1) / kPage * kPage;
+  const uintptr_t last = (address + bytes) / kPage * kPage;
+  // Advice that is refused costs time only.
+  if (data && first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
 
 void for_each_group(void (*work)(const void*, int64_t, void*), const void* arguments, int64_t count,
                     double cost, size_t scratch_bytes, int threads) {

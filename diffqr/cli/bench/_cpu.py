@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from time import sleep
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import scipy.linalg
 
 import diffqr
 from diffqr import core
-from diffqr.cli._frameworks import Framework, installed
+from diffqr.cli._frameworks import Framework, Function, installed
 from diffqr.cli._table import Row
 from diffqr.cli.bench._checks import check_pullback, check_qr
 from diffqr.cli.bench._problem import Problem
@@ -31,6 +32,7 @@ _WORKLOADS = {
     (1, 100_000, 32): None,
 }
 _TINY_SINGLE_QR = 20  # the first workload's factor for qr in float32
+_ROUNDS = 5
 
 
 def _processor() -> str:
@@ -62,18 +64,28 @@ class Setting:
         self.rates: dict[str, float] = {}
 
 
+def _settled_ms(framework: Framework, f: Function, args: Sequence[Any]) -> float:
+    sleep(0.1)  # another library's threads spin for a while after its last call
+    return framework.call_ms(f, args)
+
+
 def _measure(frameworks: Sequence[Framework], problem: Problem, op: str, must: float | None) -> Row:
     rng, (batch, m, n, dtype, _), k = np.random.default_rng(0), problem, problem.k
     shapes = [(m, n), (m, k), (k, n)][: 1 if op == "qr" else 3]
     x, *bars = (rng.standard_normal((batch, *shape)).astype(dtype) for shape in shapes)
     row: Row = {"error_eps": check_pullback(*diffqr.qr(x), *bars) if bars else check_qr(x)}
-    ours, own = {}, {}
+    calls: dict[tuple[str, bool], tuple[Framework, Function, list[Any]]] = {}
     for framework in frameworks:
         args = [framework.put(a) for a in (x, *bars)]
         f = framework.with_backward(diffqr.qr) if bars else diffqr.qr
-        ours[framework.name] = framework.call_ms(f, args)
+        calls[framework.name, True] = framework, f, args
         if theirs := framework.own(op):
-            own[framework.name] = framework.call_ms(theirs, args)
+            calls[framework.name, False] = framework, theirs, args
+    # In turns, so that a change in the machine's load meets them all.
+    rounds = [[_settled_ms(*call) for call in calls.values()] for _ in range(_ROUNDS)]
+    times = dict(zip(calls, np.median(rounds, axis=0).tolist(), strict=True))
+    ours = {name: ms for (name, is_ours), ms in times.items() if is_ours}
+    own = {name: ms for (name, is_ours), ms in times.items() if not is_ours}
     if not bars:
         scipy_qr = functools.partial(scipy.linalg.qr, mode="economic", check_finite=False)
         own["scipy"] = frameworks[0].call_ms(scipy_qr, [x], brief=True)
