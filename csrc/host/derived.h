@@ -40,7 +40,7 @@ struct Solve {
     const Matrix<N> u = group.load(args.u, args.n, args.n), s = group.load(args.s, args.m, args.n);
     const Matrix<N> inverse = group.take(1, args.n);
     inverse.each([&](Index, Index j, N& x) {
-      x = args.unit_diagonal ? N::constant(1) : u(j, j).conj().reciprocal();
+      x = args.unit_diagonal ? N::make(1) : u(j, j).conj().reciprocal();
     });
     substitute(s, u, inverse, false);
     group.store(args.x, s);
@@ -95,9 +95,9 @@ struct Pullback {
     Reals trailing{};
     for (Index j = inverse.columns - 1; j >= 0; --j) {
       Reals column{};
-      for (Index c = j; c < r.columns; ++c) trailing = N::larger(trailing, r(j, c).magnitude());
-      for (Index i = 0; i <= j; ++i) column = N::larger(column, r(i, j).magnitude());
-      const Reals limit = N::all(rtol) * (column < trailing ? column : trailing);
+      for (Index c = j; c < r.columns; ++c) trailing = larger(trailing, r(j, c).magnitude());
+      for (Index i = 0; i <= j; ++i) column = larger(column, r(i, j).magnitude());
+      const Reals limit = Reals(rtol) * smaller(column, trailing);
       inverse(0, j) = r(j, j).conj().reciprocal().zero_where(r(j, j).magnitude() <= limit);
     }
   }
@@ -115,7 +115,7 @@ struct Pullback {
                           [&](Index i, Index j, N x) { big_m(i, j) = x - gram(i, j); });
     const Matrix<N> s = group.take(p, n);
     s.each([&](Index i, Index j, N& x) {
-      x = i < j ? N{} : (big_m(j, i).conj() - big_m(i, j)) * N::all(i == j ? 0.5 : 1);
+      x = i < j ? N{} : (big_m(j, i).conj() - big_m(i, j)) * Reals(i == j ? 0.5 : 1);
       if (tall) x = x - gram(i, j);
     });
     invert_pivots(r, inverse, args.rtol);

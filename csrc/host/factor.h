@@ -65,11 +65,11 @@ struct Factor {
     const Index length = a.rows - j;
     const Reals re = x->re(), im = x->im();
     const Reals tail = dot<true>(x + 1, 1, x + 1, 1, length - 1).re() + im * im;
-    const Bits absent = tail < N::power_of_two(Bits{} + 17 - bias);
-    const Reals flipped = N::with_sign_of(N::square_root(re * re + tail), re);
+    const auto absent = tail < N::power_of_two(17 - bias);
+    const Reals flipped = N::with_sign_of(square_root(re * re + tail), re);
     const N gap = N::make(re + flipped, im), inverse = gap.reciprocal().zero_where(absent);
     for (Index i = 1; i < length; ++i) x[i] = x[i] * inverse;
-    *x = N::make(absent ? re : -flipped);
+    *x = N::make(select(absent, re, -flipped));
     return (gap / flipped).zero_where(absent);
   }
 
@@ -82,7 +82,7 @@ struct Factor {
     for (Index j = 0; j < n; ++j) {
       N* const column = &a(0, j);
       Reals largest{};
-      for (Index i = 0; i < m; ++i) largest = N::larger(largest, column[i].largest_part());
+      for (Index i = 0; i < m; ++i) largest = larger(largest, column[i].largest_part());
       const Bits e = N::scaling_exponent(largest, bias / 2 - 11 - extra);
       for (Index i = 0; i < m; ++i) column[i] = column[i] * N::power_of_two(e);
       unscale(0, j) = N::make(N::power_of_two(-e));
@@ -90,7 +90,7 @@ struct Factor {
     for (Index j = 0; j < k; ++j) {
       tau(0, j) = make_reflector(a, j);
       reflect(a, j, tau(0, j).conj(), a, j + 1);
-      sign(0, j) = N::make(a(j, j).re() < 0 ? N::all(args.positive ? -1 : 1) : N::all(1));
+      sign(0, j) = N::make(select(a(j, j).re() < 0, args.positive ? -1 : 1, 1));
     }
     for (Index j = 0; j < n; ++j) {
       const Index rows = j < k ? j + 1 : k;
@@ -100,7 +100,7 @@ struct Factor {
       const Matrix<N> q = group.take(m, args.p);
       for (Index j = 0; j < args.p; ++j) {
         for (Index i = 0; i < m; ++i) q(i, j) = N{};
-        q(j, j) = j < k ? sign(0, j) : N::constant(1);
+        q(j, j) = j < k ? sign(0, j) : N::make(1);
       }
       for (Index j = k - 1; j >= 0; --j) reflect(a, j, tau(0, j), q, j);
       group.store(args.q, q);

@@ -51,11 +51,25 @@ void gather(const void* arguments, const void*, int) {
                                   args.from.conjugated);
 }
 
+// Tiny real matrices take two registers at a time, which halves the cost of the loops and gives
+// each long operation another to overlap with.
+constexpr Index kTiny = 128;  // entries; with more, the wider scratch outgrows the L1
+template <template <typename> class Kernel, typename R>
+void real_entry(const void* arguments, const void* grid, int threads) {
+  if constexpr (LANE_BYTES > 0) {
+    using Twice = Number<R, false, 2>;
+    typename Kernel<Twice>::Args args;
+    __builtin_memcpy(&args, arguments, sizeof args);
+    if (args.m * args.n <= kTiny) return entry<Kernel, Twice>(arguments, grid, threads);
+  }
+  entry<Kernel, Number<R, false>>(arguments, grid, threads);
+}
+
 template <template <typename> class Kernel>
 Function with_dtype(int dtype) {
-  const Function functions[] = {
-      entry<Kernel, Number<float, false>>, entry<Kernel, Number<double, false>>,
-      entry<Kernel, Number<float, true>>, entry<Kernel, Number<double, true>>};
+  const Function functions[] = {real_entry<Kernel, float>, real_entry<Kernel, double>,
+                                entry<Kernel, Number<float, true>>,
+                                entry<Kernel, Number<double, true>>};
   return functions[dtype];
 }
 

@@ -8,7 +8,8 @@ namespace {
 
 template <typename N>
 struct Tile {
-  static constexpr int rows = 4 / N::parts, columns = 2;  // fits in sixteen vector registers
+  static constexpr int rows = 4 / N::parts / N::registers,
+                       columns = 2;  // fits in sixteen vector registers
   N at[rows][columns];
 
   template <typename F>
