@@ -83,6 +83,26 @@ def test_a_large_matrix_stays_with_lapack(lib, exponent):
     assert runs == 0
 
 
+@on_the_cpu
+@once
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("deficient", [False, True])
+def test_a_large_pullback_masks_dead_pivots_if_there_are_any(lib, dtype, deficient):
+    a, weight = gaussian((200, 150), dtype), gaussian((200, 150), dtype, seed=1)
+    if deficient:
+        a[:, 5] = 0
+
+    def gradient(x, weight):  # of sum(Q R * weight), which is `weight` at any rank
+        q, r = diffqr.qr(x)
+        q_bar = diffqr.matmul(weight, diffqr.Adjoint(r))
+        return diffqr.qr_pullback(q, r, q_bar, diffqr.matmul(diffqr.Adjoint(q), weight))
+
+    x_bar, runs = counted(lambda: lib.call(gradient, a, weight))
+    live = np.arange(150) != (5 if deficient else -1)
+    assert_close(x_bar[:, live], weight[:, live], 512)
+    assert np.isfinite(x_bar).all() and runs == 0
+
+
 @pytest.mark.libraries("torch")
 @once
 def test_torch_keeps_lapacks_layout_and_its_operator_says_so(lib):

@@ -68,6 +68,11 @@ class JaxBackend(Backend):
     def repeat(self, count: int, step: Callable[[Any, Arrays], Arrays], state: Arrays) -> Arrays:
         return jax.lax.fori_loop(0, count, step, _vary_alike(state))
 
+    def shortcut(
+        self, safe: Array, quick: Callable[[], Arrays], general: Callable[[], Arrays]
+    ) -> Arrays:
+        return jax.lax.cond(safe, quick, general)
+
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 

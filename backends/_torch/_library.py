@@ -93,6 +93,8 @@ class TorchBackend(Backend):
         return _substitute(t, b, upper=upper, left=True, unitriangular=unit_diagonal)
 
     def solve_from_right(self, t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
+        if b.is_cpu and b.stride(-1) == 1:  # BLAS then takes its transpose as it lies
+            return super().solve_from_right(t, b, upper, unit_diagonal)
         return _substitute(t, b, upper=upper, left=False, unitriangular=unit_diagonal)
 
 

@@ -41,6 +41,12 @@ class Library(ABC):
             state = step(j, state)
         return state
 
+    def shortcut(
+        self, safe: Array, quick: Callable[[], Arrays], general: Callable[[], Arrays]
+    ) -> Arrays:
+        """``general()``, or ``quick()`` if `safe` is true and the library can branch on it."""
+        return general()
+
     def stop_gradient(self, x: Array) -> Array:
         """The value of `x`, as a constant."""
         return x

@@ -16,24 +16,29 @@ def _shapes(x: Shape, mode: str, *options: Any) -> tuple[Shape, ...]:
     return ((*batch, p, n),) if mode == "r" else ((*batch, m, p), (*batch, p, n))
 
 
-def _is_in_range(xp: Any, r: Array) -> bool:
-    """Whether each column of R is zero, or so far from the limits that its squares are normal."""
-    size = xp.max(xp.abs(r), axis=-2)
+def _is_in_range(xp: Any, x: Array) -> Array:
+    """Whether each column is zero, or so far from the limits that its squares are normal."""
+    size = xp.max(xp.abs(x), axis=-2)
     least = float(xp.finfo(size.dtype).smallest_normal) ** 0.5
-    return bool(xp.all((size == 0) | ((size > least) & (size < 1 / least))))
+    return xp.all((size == 0) | ((size > least) & (size < 1 / least)))
 
 
 def _factor(scope: Scope, x: Array, mode: str) -> Arrays:
     """The library's factors, safe at any scale."""
     xp, library = scope.xp, scope.library
+
+    def scaled() -> Arrays:
+        # Scaling a column scales that column of R alone, and is exact for powers of two.
+        scales = column_scales(xp, x)
+        *qs, r = library.qr(x * (1 / scales), mode)
+        return *qs, xp.triu(r * scales)
+
     if library.uses_lapack(x):  # R then shows whether the passes that scale x can be spared
         factors = library.qr(x, mode)
-        if _is_in_range(xp, factors[-1]):
-            return factors
-    # Scaling a column scales that column of R and nothing else, and is exact for powers of two.
-    scales = column_scales(xp, x)
-    *qs, r = library.qr(x * (1 / scales), mode)
-    return *qs, xp.triu(r * scales)
+        return factors if _is_in_range(xp, factors[-1]) else scaled()
+    if scope.route == "never":  # as it is on every GPU, where a branch would wait for the device
+        return scaled()
+    return library.shortcut(_is_in_range(xp, x), lambda: library.qr(x, mode), scaled)
 
 
 def _portable(scope: Scope, x: Array, mode: str, positive: bool, rtol: float | None) -> Arrays:

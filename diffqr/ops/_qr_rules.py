@@ -20,24 +20,30 @@ def threshold(rtol: float | None, k: int, eps: float) -> float:
 
 
 def _low(xp: Any, x: Array) -> Array:
-    return (xp.tril(x) + xp.tril(x, k=-1)) / 2
+    """low(X). Both rules keep only the imaginary part of its diagonal, so real X skips that."""
+    below = xp.tril(x, k=-1)
+    return (xp.tril(x) + below) / 2 if xp.isdtype(x.dtype, "complex floating") else below
 
 
-def _dead_pivots(scope: Scope, r: Array, rtol: float | None) -> Array:
-    """Where ``|R_jj| <= rtol * min(max|R[:, j]|, max|R[j:, j:]|)``, for R of k rows."""
-    xp, k = scope.xp, r.shape[-2]
-    size = xp.abs(scope.library.stop_gradient(r))
-    square = size[..., :k]
+def _dead_pivots(xp: Any, size: Array, rtol: float) -> Array:
+    """Where ``|R_jj| <= rtol * min(max|R[:, j]|, max|R[j:, j:]|)``, given k rows of ``|R|``."""
+    square = size[..., : size.shape[-2]]
     row_maxima = xp.broadcast_to(xp.max(size, axis=-1, keepdims=True), square.shape)
     reference = xp.minimum(xp.max(square, axis=-2), xp.max(xp.tril(row_maxima), axis=-2))
-    rtol = threshold(rtol, k, float(xp.finfo(size.dtype).eps))
     return xp.linalg.diagonal(square) <= rtol * reference
 
 
 def divide(scope: Scope, b: Array, r: Array, rtol: float | None, *, adjoint: bool) -> Array:
     """``b R1^-1`` or ``b R1^-H`` over the live pivots; the columns of dead ones are zero."""
     xp, k = scope.xp, b.shape[-1]
-    dead = _dead_pivots(scope, r[..., :k, :], rtol)
+    size = xp.abs(scope.library.stop_gradient(r[..., :k, :]))
+    rtol = threshold(rtol, k, float(xp.finfo(size.dtype).eps))
+    # On the route "never" this code may be under a transform, which cannot read a value.
+    if scope.route != "never" and scope.library.uses_lapack(r):
+        largest = xp.max(size, axis=(-2, -1))[..., None]
+        if bool(xp.all(xp.linalg.diagonal(size) > rtol * largest)):  # then no pivot is dead
+            return solve_triangular(scope, r[..., :k, :k], b, left=False, adjoint=adjoint)
+    dead = _dead_pivots(xp, size, rtol)
     columns, rows = dead[..., None, :], dead[..., None]
     r1 = xp.where(rows | columns, identity(scope, k, k, r), r[..., :k, :k])
     b = b * scope.library.cast(~columns, b.dtype)  # several times as fast as a where
@@ -72,11 +78,15 @@ def _pullback(
             return from_r, None
         return (-from_q if from_r is None else from_r - from_q), from_q
 
-    m_left, overlap = block(p, k)
-    m_top = m_left if p == k else block(k, p)[0]
-    low = _low(xp, adjoint(xp, m_top) - m_left)
     tall = p < m and q_bar is not None
-    small = divide(scope, low - overlap if tall else low, r, rtol, adjoint=True)
+
+    def coefficients() -> Array:  # a function, so that its temporaries are freed early
+        m_left, overlap = block(p, k)
+        m_top = m_left if p == k else block(k, p)[0]
+        low = _low(xp, adjoint(xp, m_top) - m_left)
+        return low - overlap if tall else low
+
+    small = divide(scope, coefficients(), r, rtol, adjoint=True)
     x_bar = matmul(scope, q, total(pad_columns(scope, small, n), r_bar))
     return (x_bar + divide(scope, q_bar, r, rtol, adjoint=True) if tall else x_bar,)
 
