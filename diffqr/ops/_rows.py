@@ -124,20 +124,25 @@ def _unit(scope: Scope, r: Array) -> Array:
 # where "/ R" is the rules' masked product with R^-1, or with R^-H in the pullback.
 
 
+def _divide(scope: Scope, b: Array, r: Array, rtol: float | None, *, adjoint: bool) -> Array:
+    """`divide`, also where there are no pivots."""
+    return divide(scope, b, r, rtol, adjoint=adjoint) if r.shape[-1] else b
+
+
 def _small_pullback(rtol: float | None, scope: Scope, r: Array, g: Array, r_bar: Array) -> Arrays:
     (x_bar,) = scope.apply(QR_PULLBACK, (_unit(scope, r), r, g, r_bar), (rtol,))
-    return (x_bar if g is None else x_bar - divide(scope, g, r, rtol, adjoint=True),)
+    return (x_bar if g is None else x_bar - _divide(scope, g, r, rtol, adjoint=True),)
 
 
 def _small_pushforward(rtol: float | None, scope: Scope, r: Array, g: Array) -> Arrays:
     dq, dr = scope.apply(QR_PUSHFORWARD, (_unit(scope, r), r, g), (rtol,))
-    return dq - divide(scope, g, r, rtol, adjoint=False), dr
+    return dq - _divide(scope, g, r, rtol, adjoint=False), dr
 
 
 def _tall_part(
     rtol: float | None, adjoint: bool, scope: Scope, q: Array, small: Array, y: Array, r: Array
 ) -> Arrays:
-    return (matmul(scope, q, small) + divide(scope, y, r, rtol, adjoint=adjoint),)
+    return (matmul(scope, q, small) + _divide(scope, y, r, rtol, adjoint=adjoint),)
 
 
 def pull_back_rows(team: Team, values: Sequence[Blocks], op: Op, options: Options) -> Any:

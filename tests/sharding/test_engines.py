@@ -187,6 +187,19 @@ ON_ROWS = {
         [ROWS, WHOLE, ROWS],
         [ROWS, WHOLE],
     ),
+    "qr_pullback without columns": (
+        diffqr.qr_pullback,
+        [TALL[:, :0], np.zeros((0, 0)), TALL[:, :0]],
+        [ROWS, WHOLE, ROWS],
+        [ROWS],
+    ),
+    "qr_pushforward without columns": (
+        diffqr.qr_pushforward,
+        [TALL[:, :0], np.zeros((0, 0)), TALL[:, :0]],
+        [ROWS, WHOLE, ROWS],
+        [ROWS, WHOLE],
+    ),
+    "qr without columns": (diffqr.qr, [TALL[:, :0]], [ROWS], [ROWS, WHOLE]),
     "products and solves": (
         lambda x, t: (
             diffqr.matmul(Adjoint(x), x),
