@@ -74,9 +74,20 @@ class _Factor(torch.autograd.Function):
         return *pull_back_rows(ctx.team, values, QR_PULLBACK, (ctx.rtol,)), None, None
 
 
-def _block(job: Job, x: DTensor, found: Splits, wanted: Splits) -> Tensor:
+def _block(function: str, job: Job, x: DTensor, found: Splits, wanted: Splits) -> Tensor:
     """This rank's part of `x`, cut further where the job has more splits."""
     mesh, local = x.device_mesh, _Unwrap.apply(x)
+    # from_local takes shards of any size, but each rank infers the others' from the whole shape.
+    expected = tuple(
+        shard_sizes(size, mesh, split)[shard_index(mesh, split)]
+        for size, split in zip(x.shape, found, strict=True)
+    )
+    if tuple(local.shape) != expected:
+        raise ValueError(
+            f"{function}: shards must have the sizes that torch.chunk gives, so this rank's part "
+            f"of {tuple(x.shape)} must be {expected}, got {tuple(local.shape)}. Cut the data that "
+            "way before from_local, or use distribute_tensor."
+        )
     cuts = [(axis, split) for axis, split in enumerate(wanted) if split != found[axis]]
     shared = {dim for split in (*job.batch, *wanted) for dim in split}
     if shared := shared - {dim for split in found for dim in split}:
@@ -140,7 +151,7 @@ class DTensorBackend(ShardedBackend, _library.TorchBackend):
 
     def _blocks(self, job: Job, inputs: Arrays) -> list[Tensor | None]:
         return [
-            None if wanted is None else _block(job, x, self.splits((x,))[0], wanted)
+            None if wanted is None else _block(self.function, job, x, self.splits((x,))[0], wanted)
             for x, wanted in zip(inputs, job.inputs, strict=True)
         ]
 

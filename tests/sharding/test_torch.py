@@ -51,6 +51,17 @@ def test_a_rank_may_hold_nothing(engine, shape):
     assert_close(engine.get(x.grad), 2 * a)
 
 
+@pytest.mark.parametrize("shape", [(40, 3), (40, 4, 3)], ids=["rows", "batch"])
+def test_shards_that_torch_would_cut_otherwise_are_refused(engine, shape):
+    whole, tensor = torch.tensor(gaussian(shape)), engine.tensor
+    local = whole.split([38, 2])[engine.mesh.get_local_rank()]
+    x = tensor.DTensor.from_local(
+        local, engine.mesh, [tensor.Shard(0)], shape=whole.shape, stride=whole.stride()
+    )
+    with pytest.raises(ValueError, match=r"^qr: .*torch\.chunk.*\(20, .*got \((38|2), "):
+        diffqr.qr(x)
+
+
 def test_a_compiled_function_may_factor_split_rows(engine):
     a = gaussian((21, 3))
     x = engine.put(a, ALL).requires_grad_()
