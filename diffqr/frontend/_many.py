@@ -24,7 +24,7 @@ def _group(operands: Operands, mode: str) -> tuple[Any, ...]:
     if backend.split_axes(x):  # stacking would move its blocks
         return (id(operands),)
     m, n = x.shape[-2:]
-    kind = backend, str(backend.location(x)), x.dtype, operands.dtype
+    kind = id(backend), str(backend.location(x)), x.dtype, operands.dtype
     if x.ndim > 2 or min(m, n) == 0 or max(m, n) > _SIZES[-1]:
         return *kind, "shape", tuple(x.shape)
     # The extra columns of a complete Q turn with the reflectors, whose number must thus be kept.

@@ -87,7 +87,7 @@ def solve(a: Operand[A], b: Operand[A], /) -> A:
     >>> diffqr.solve(np.array([[0.0, 2.0], [4.0, 0.0]]), np.array([2.0, 8.0]))
     array([2., 1.])
     """
-    if isinstance(a, Diagonal | Triangular):
+    if isinstance(a, (Diagonal, Triangular)):
         return substitute(Pair("solve", ("a", "b"), a, b), None, True, None)
     operands = Operands("solve", ("a", "b"), (a, b))
     _require_square(operands)
@@ -164,7 +164,7 @@ def lstsq(
     (array([0.2, 0.4]), 1)
     """
     options = tolerance("lstsq", "rtol", rtol), flag("lstsq", "assume_full_rank", assume_full_rank)
-    if damp is None or isinstance(damp, Number | str):
+    if damp is None or isinstance(damp, (Number, str)):
         damp = amount("lstsq", "damp", damp)
         operands = Operands("lstsq", ("a", "b"), (a, b))
     else:
@@ -218,7 +218,7 @@ def slogdet(x: Operand[A], /) -> SlogdetResult[A]:
     >>> float(sign * np.exp(logabsdet).round(12))
     -8.0
     """
-    by_entry = isinstance(x, Diagonal | Triangular) and x.shape[-2] == x.shape[-1]
+    by_entry = isinstance(x, (Diagonal, Triangular)) and x.shape[-2] == x.shape[-1]
     operands = Operands("slogdet", ("x",), (Diagonal(x).data[..., None, None] if by_entry else x,))
     _require_square(operands)
     scope, (x,) = operands.scope(), operands.arrays

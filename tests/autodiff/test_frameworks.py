@@ -42,7 +42,10 @@ def test_they_compose_with_torch(lib):
 
 
 @pytest.mark.libraries("torch")
-def test_they_compile_to_one_graph(lib):
+def test_they_compile_to_one_graph(lib, request):
+    reason = "torch 2.9 cannot trace a dataclass's __dict__; see docs/limits.md"
+    request.applymarker(pytest.mark.xfail(lib.torch.__version__ < "2.10", reason=reason))
+
     def both(x):
         by_diagonal = diffqr.grad(lambda d: diffqr.matmul(x, d).sum())(diffqr.Diagonal(x[0, 0]))
         return gradient(x), by_diagonal.data
