@@ -81,6 +81,12 @@ class Backend(Library):
         """The axes along which `x` is seen to be split over devices."""
         return []
 
+    def require_alike(self, arrays: Arrays, labels: Sequence[Sequence[Any]] | None = None) -> None:
+        """Raise if axes that meet entry by entry are split differently over devices.
+
+        Those with equal `labels` meet, or by default those that broadcasting pairs.
+        """
+
     def locally(
         self,
         function: Callable[..., Arrays],

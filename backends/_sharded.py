@@ -103,6 +103,14 @@ class ShardedBackend(Backend):
     def split_axes(self, x: Array) -> list[int]:
         return [axis for axis, split in enumerate(self.splits((x,))[0]) if split]
 
+    def require_alike(self, arrays: Arrays, labels: Sequence[Sequence[Any]] | None = None) -> None:
+        labels = labels or [range(-x.ndim, 0) for x in arrays]
+        wanted: dict[Any, set[Split]] = {}
+        for names, splits in zip(labels, self.splits(arrays), strict=True):
+            for name, split in zip(names, splits, strict=False):
+                wanted.setdefault(name, set()).update({split} - {()})
+        self.unite(list(wanted.values()))
+
     def stretch(self, x: Array, shape: Shape) -> Array:
         return x if x.ndim == len(shape) else x[(None,) * (len(shape) - x.ndim)]
 

@@ -40,18 +40,21 @@ class _Unwrap(torch.autograd.Function):
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, layout: _Layout) -> DTensor:
-        ctx.layout = mesh, placements, shape = layout
+        mesh, placements, shape = layout
         ctx.set_materialize_grads(False)
         stride = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
         local = local.detach().resolve_conj().contiguous()
-        return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+        y = DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+        ctx.save_for_backward(y)  # a write to `y` changes `local` too, where autograd misses it
+        return y
 
     @staticmethod
     def backward(ctx: Any, y_bar: DTensor | None) -> Arrays:
         if y_bar is None:
             return None, None
-        if tuple(y_bar.placements) != ctx.layout.placements:
-            y_bar = y_bar.redistribute(placements=ctx.layout.placements)
+        (y,) = ctx.saved_tensors  # raises after such a write
+        if y_bar.placements != y.placements:
+            y_bar = y_bar.redistribute(placements=y.placements)
         return _Unwrap.apply(y_bar), None
 
 

@@ -76,7 +76,12 @@ class Pair(Operands):
         other = dense(self.arrays[1 - index], self.forms[1 - index])
         if other.ndim > 1:
             v = v[..., None] if rows else v[..., None, :]
-        return operation(other, v)
+        return self.elementwise(operation, other, v)
+
+    def elementwise(self, operation: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+        """``operation(a, b)``, unless that would move an operand between devices."""
+        self.backend.require_alike((a, b))
+        return operation(a, b)
 
 
 def product(a: Any, b: Any) -> Result:
@@ -94,7 +99,7 @@ def product(a: Any, b: Any) -> Result:
             left = pair.is_diagonal(0)
             return pair.by_diagonal(0 if left else 1, operator.mul, rows=left), None
         u, v = [apply_flags(pair.arrays[i], pair.forms[i]) for i in (0, 1)]
-        return u * v, Form(structure)
+        return pair.elementwise(operator.mul, u, v), Form(structure)
     c = _dense_product(pair)
     if structure is None:
         return c, None
@@ -130,7 +135,7 @@ def combine(operation: Callable[[Array, Array], Array], a: Any, b: Any) -> Resul
     pair.ready_for_elementwise()
     structure = pair.shared_structure()
     read = apply_flags if structure == "diagonal" else dense
-    c = operation(read(pair.arrays[0], pair.forms[0]), read(pair.arrays[1], pair.forms[1]))
+    c = pair.elementwise(operation, *[read(pair.arrays[i], pair.forms[i]) for i in (0, 1)])
     return c, None if structure is None else Form(structure)
 
 

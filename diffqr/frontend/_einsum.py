@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from diffqr import ops
 from diffqr.backends import current_route
+from diffqr.frontend._form import diagonal_of
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._structured import Diagonal
 from diffqr.frontend._types import A, Operand
@@ -137,6 +138,7 @@ def _require_local(operands: Operands, inputs: list[Labels], output: Labels) -> 
                     "the result",
                     "Use matmul, or the framework's own einsum.",
                 )
+    operands.backend.require_alike(tuple(operands.arrays), inputs)
 
 
 def _needed(terms: list[_Term], without: tuple[int, ...], output: Labels) -> Labels:
@@ -150,7 +152,7 @@ def _simplify(backend: Any, term: _Term, sizes: dict[str, int], needed: Labels) 
         while labels.count(label) > 1:
             pair = [i for i, c in enumerate(labels) if c == label][:2]
             rest = [i for i in range(len(labels)) if i not in pair]
-            x = xp.linalg.diagonal(xp.permute_dims(x, (*rest, *pair)))
+            x = diagonal_of("einsum", xp.permute_dims(x, (*rest, *pair)))
             labels = [*(labels[i] for i in rest), label]
     shape = tuple([sizes[c] for c in labels])
     x = x if tuple(x.shape) == shape else backend.broadcast(x, shape)

@@ -133,6 +133,15 @@ def on_whole_matrices(
     return backend.locally(function, (x,), (shape,), arguments, "never")[0]
 
 
+def _diagonal(scope: Scope, x: Array) -> Arrays:
+    return (scope.xp.linalg.diagonal(x),)
+
+
+def diagonal_of(name: str, x: Array) -> Array:
+    """The diagonals of square matrices, taken where they lie."""
+    return on_whole_matrices(name, _diagonal, x, (x.shape[-1],))
+
+
 def dense(base: Array, form: Form) -> Array:
     """The matrices that `base` and `form` stand for."""
     return apply_flags(apply_structure(base, form), form)

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 
 from diffqr.backends import declare_container, share_containers
 from diffqr.frontend import _algebra
-from diffqr.frontend._form import Form, Stored, backend_of, is_complex, on_whole_matrices, triangle
+from diffqr.frontend._form import Form, Stored, backend_of, diagonal_of, is_complex, triangle
 from diffqr.frontend._operands import Operands
 from diffqr.frontend._options import flag
 from diffqr.frontend._types import A, Operand
-from diffqr.ops import Array, Arrays, Scope
+from diffqr.ops import Array
 
 # The libraries' functions that their arrays' operators call, and the methods that answer them.
 _OPERATORS = {
@@ -279,16 +279,12 @@ def _structured(function: str, name: str, x: Any) -> Structured:
     return rebuild(operands.arrays[0], Form())
 
 
-def _diagonal(scope: Scope, x: Array) -> Arrays:
-    return (scope.xp.linalg.diagonal(x),)
-
-
 def _diagonal_part(function: str, x: Structured, unit: bool) -> Any:
     if x.shape[-2] != x.shape[-1]:
         raise ValueError(f"{function}: a structured operand must be square, got {x.shape}.")
     xp, v = backend_of(x.base).xp, x.base
     if x.form.structure != "diagonal":
-        v = on_whole_matrices(function, _diagonal, v, x.shape[-1:])
+        v = diagonal_of(function, v)
     return rebuild(xp.ones_like(v) if unit else v, Form("diagonal", conjugated=x.form.conjugated))
 
 

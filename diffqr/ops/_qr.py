@@ -36,7 +36,8 @@ def _factor(scope: Scope, x: Array, mode: str) -> Arrays:
     if library.uses_lapack(x):  # R then shows whether the passes that scale x can be spared
         factors = library.qr(x, mode)
         return factors if _is_in_range(xp, factors[-1]) else scaled()
-    if scope.route == "never":  # as it is on every GPU, where a branch would wait for the device
+    # A branch would wait for a GPU, whose route is "never", or for every part of a split batch.
+    if scope.route == "never" or any(size != 1 for size in x.shape[:-2]):
         return scaled()
     return library.shortcut(_is_in_range(xp, x), lambda: library.qr(x, mode), scaled)
 

@@ -245,6 +245,7 @@ ON_BATCHES = {
             diffqr.slogdet(Triangular(t, upper=True)).logabsdet,
             Diagonal(v).to_dense(),
             diffqr.einsum("bij,bj->bi", t, v),
+            diffqr.einsum("bii->b", t),
         ),
         [T, gaussian((B, 3))],
     ),
@@ -254,7 +255,7 @@ ON_BATCHES = {
 @pytest.mark.parametrize("name", ON_BATCHES)
 def test_the_family_on_a_split_batch_needs_no_collective(engine, name):
     f, arrays = ON_BATCHES[name]
-    outputs, traffic = pulls(engine, f, arrays, [ROWS] * len(arrays), [ROWS] * 4)
+    outputs, traffic = pulls(engine, f, arrays, [ROWS] * len(arrays), [ROWS] * 5)
     assert not traffic
     assert all(engine.split_axes(y) == [0] for y in outputs)
 

@@ -45,6 +45,14 @@ def test_under_automatic_axes_xla_splits_the_batch(engine, route):
         assert_local_gradient(engine, jax.grad(loss), route)
 
 
+def test_a_batch_that_goes_to_lapack_needs_no_collective_under_automatic_axes(engine):
+    a = gaussian((4, 200, 190))
+    with engine.automatic():
+        (_, r), traffic = engine.run(diffqr.qr, engine.put(a, ALL))
+    assert traffic == []
+    assert_close(engine.get(r), lapack_qr(a)[1], 256)
+
+
 @pytest.mark.engines("mesh", "mesh-cuda")
 def test_inside_shard_map_each_block_is_a_plain_array(engine):
     f = jax.shard_map(jax.grad(loss), mesh=engine.mesh, in_specs=P(ALL), out_specs=P(ALL))

@@ -62,6 +62,26 @@ def test_shards_that_torch_would_cut_otherwise_are_refused(engine, shape):
         diffqr.qr(x)
 
 
+@pytest.mark.parametrize("layout", [(ALL,), (None, ALL)], ids=["batch", "rows"])
+def test_a_result_that_was_changed_in_place_stops_the_backward_pass(engine, layout):
+    q, _ = diffqr.qr(engine.put(gaussian((2, 8, 3)), *layout).requires_grad_())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        q.mul_(2).sum().backward()
+
+
+def test_operands_that_meet_entry_by_entry_must_be_split_alike(engine):
+    a = gaussian((4, 4))
+    v, rows, columns = engine.put(a[0], ALL), engine.put(a, ALL), engine.put(a, None, ALL)
+    assert_close(engine.get(diffqr.matmul(diffqr.Diagonal(v), rows)), a[0][:, None] * a)
+    for call in (
+        lambda: diffqr.matmul(diffqr.Diagonal(v), columns),
+        lambda: diffqr.Transpose(rows) + rows,
+        lambda: diffqr.einsum("bi,bi->bi", rows, columns),
+    ):
+        with pytest.raises(ValueError, match=r"split alike.*redistribute"):
+            call()
+
+
 def test_a_compiled_function_may_factor_split_rows(engine):
     a = gaussian((21, 3))
     x = engine.put(a, ALL).requires_grad_()
