@@ -211,6 +211,11 @@ class Jax(Endpoint):
                 "Call from_dlpack outside jit, vmap and grad."
             )
 
+    def export(self, x: Array, **options: Any) -> Header:
+        # From 0.12, a versioned capsule is read-only, even that of a private copy.
+        options.pop("max_version", None)
+        return super().export(x, **options)
+
     def copy(self, x: Array) -> Array:
         if x.__dlpack_device__()[0] != CPU:
             return x.copy()
