@@ -182,7 +182,7 @@ def lstsq(
         x, residuals, rank = operands.run(ops.LSTSQ, options)
     scope = operands.scope()
     x, residuals = operands.result(x), operands.result(scope.xp.real(residuals))
-    rank = ops.indices(scope, rank)[..., 0]
+    rank = ops.indices(scope, rank[..., 0])
     if is_vector:
         return LstsqResult(x[..., 0], residuals[..., 0], rank)
     return LstsqResult(x, residuals, rank)

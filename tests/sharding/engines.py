@@ -124,6 +124,8 @@ class Ranks(Engine):
         return self.tensor.distribute_tensor(x, self.mesh, placements, src_data_rank=None)
 
     def get(self, x):
+        if x.numel() == 0:  # torch 2.9 cannot gather that
+            return self.torch.empty(x.shape, dtype=x.dtype).numpy()
         return x.detach().full_tensor().numpy(force=True)
 
     def splits(self, x):
