@@ -69,7 +69,10 @@ def column_scales(xp: Any, x: Array) -> Array:
 def indices(scope: Scope, x: Array) -> Array:
     """The whole numbers that an op gave in its own dtype, as integers."""
     library = scope.library
-    return library.cast(scope.xp.real(library.stop_gradient(x)), library.index_dtype(x))
+    x = library.stop_gradient(x)
+    if scope.xp.isdtype(x.dtype, "complex floating"):
+        x = scope.xp.abs(x)  # a DTensor without axes has no real part
+    return library.cast(x, library.index_dtype(x))
 
 
 def take_columns(xp: Any, x: Array, order: Array) -> Array:
