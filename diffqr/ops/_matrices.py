@@ -71,7 +71,8 @@ def indices(scope: Scope, x: Array) -> Array:
     library = scope.library
     x = library.stop_gradient(x)
     if scope.xp.isdtype(x.dtype, "complex floating"):
-        x = scope.xp.abs(x)  # a DTensor without axes has no real part
+        # Without axes, a DTensor has no real part, and NumPy gives a scalar until it is indexed.
+        x = scope.xp.abs(x)[...]
     return library.cast(x, library.index_dtype(x))
 
 
