@@ -71,8 +71,9 @@ def indices(scope: Scope, x: Array) -> Array:
     library = scope.library
     x = library.stop_gradient(x)
     if scope.xp.isdtype(x.dtype, "complex floating"):
-        # Without axes, a DTensor has no real part, and NumPy gives a scalar until it is indexed.
-        x = scope.xp.abs(x)[...]
+        # Without axes, a DTensor has no real part, and NumPy's abs gives a scalar.
+        size = scope.xp.abs(x)
+        x = size if type(size) is type(x) else scope.xp.asarray(size)
     return library.cast(x, library.index_dtype(x))
 
 
