@@ -105,6 +105,10 @@ class Backend(Library):
         """An equivalent least-squares problem whose rows are not split over devices."""
         return a, b
 
+    def rerun(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
+        """`apply` for unchecked inputs, if the core has run on others like them; else None."""
+        return None
+
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
         refuse_core(op, self.name, route)
         return self.run_portable(op, inputs, options, "never")

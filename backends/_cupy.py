@@ -6,6 +6,7 @@ from typing import Any
 import array_api_compat.cupy as xp
 import cupy
 
+from diffqr import core
 from diffqr.backends._launch import choose_target
 from diffqr.backends._ndarray import NdarrayBackend
 from diffqr.ops import Array, Arrays, Op, Options
@@ -21,20 +22,32 @@ class CupyBackend(NdarrayBackend):
     def export(self, x: Array) -> Any:
         return x.__dlpack__(stream=-1)  # the default records an event, which breaks graph capture
 
+    def target(self, op: Op, inputs: Arrays, route: str) -> core.Target | None:
+        return choose_target(op, inputs, _PLATFORM, inputs[0].data.device_id, route)
+
+    def stream(self) -> int:
+        return cupy.cuda.get_current_stream().ptr
+
+    def is_at_hand(self, x: Array) -> bool:
+        data = x.data
+        return not data.ptr % x.itemsize and data.device_id == cupy.cuda.runtime.getDevice()
+
     def cast(self, x: Array, dtype: Any) -> Array:
         with x.device:
             return self.readable(x).astype(dtype)
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+        if outputs := self.rerun(op, inputs, options, route):
+            return outputs
         index = inputs[0].data.device_id
         if index != cupy.cuda.runtime.getDevice():  # CuPy allocates on the current device
             with cupy.cuda.Device(index):
                 return self.apply(op, inputs, options, route)
-        target = choose_target(op, inputs, _PLATFORM, index, route)
+        target = self.target(op, inputs, route)
         if target is None:
             inputs = tuple(None if x is None else self.readable(x) for x in inputs)
             return super().apply(op, inputs, options, "never")
-        return self.launch(target, op, inputs, options, cupy.cuda.get_current_stream().ptr)
+        return self.launch(target, op, inputs, options)
 
     def matmul(self, a: Array, b: Array) -> Array:
         if not _TF32:

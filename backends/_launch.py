@@ -74,6 +74,11 @@ def inner_route(platform: str, route: str) -> str:
     return "auto" if platform == "cpu" and route == "auto" else "never"
 
 
+def pushforward_route(route: str) -> str:
+    """The route of the ops within a pushforward rule, which may use the core but need not."""
+    return "auto" if route == "always" else route
+
+
 def plan_options(
     op: Op, dtype: str, shapes: tuple[Shape | None, ...], options: Options
 ) -> tuple[tuple[str, Any], ...]:
@@ -99,6 +104,7 @@ class Problem:
         shapes = tuple(None if x is None else x.shape for x in inputs)
         self.shapes = op.shapes(*shapes, *options)
         settings = plan_options(op, dtype, shapes, options)
+        self.target = target
         self._key = (target, op.plan, dtype, inputs, self.shapes, settings)
         self._plan: core.Plan | None = None
 
@@ -111,3 +117,18 @@ class Problem:
 
 
 find_problem = functools.lru_cache(maxsize=256)(Problem)
+
+
+class Precedent:
+    """The `problem` that operands of one description made in the core, if any have reached it.
+
+    Those had passed the frontend's checks, so others like them need none.
+    """
+
+    problem: Problem | None = None
+
+
+@functools.lru_cache(maxsize=256)
+def find_precedent(op: Op, options: Options, *description: Any) -> Precedent:
+    """The record for operands whose dtypes, devices, shapes and strides are in `description`."""
+    return Precedent()

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from diffqr import core
 from diffqr.backends._backend import Backend
-from diffqr.backends._launch import find_problem
+from diffqr.backends._launch import Precedent, Problem, find_precedent, find_problem
 from diffqr.ops import Array, Arrays, Op, Options
 
 
@@ -39,6 +40,18 @@ class NdarrayBackend(Backend):
     def export(self, x: Array) -> Any:
         """A DLPack capsule of `x`, made without ordering any streams."""
 
+    @abstractmethod
+    def target(self, op: Op, inputs: Arrays, route: str) -> core.Target | None:
+        """`choose_target` for the device of the inputs."""
+
+    def stream(self) -> int:
+        """The handle of the current stream."""
+        return 0
+
+    def is_at_hand(self, x: Array) -> bool:
+        """Whether `x` starts at a whole element's address, on the current device."""
+        return x.itemsize > 0 and not self.address(x) % x.itemsize
+
     def readable(self, x: Array) -> Array:
         """`x`, or a copy if a kernel could not address its elements where they lie."""
         offsets = self.address(x)
@@ -48,24 +61,44 @@ class NdarrayBackend(Backend):
             return x[..., None].view(np.uint8).copy().view(x.dtype)[..., 0]
         return x
 
-    def launch(self, target: Any, op: Op, inputs: Arrays, options: Options, stream: int) -> Arrays:
+    def rerun(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
+        precedent = self._precedent(op, inputs, options)
+        if precedent is None or (problem := precedent.problem) is None:
+            return None
+        if self.target(op, inputs, route) is not problem.target:
+            return None
+        return self._run(problem, inputs)
+
+    def launch(self, target: core.Target, op: Op, inputs: Arrays, options: Options) -> Arrays:
         """Run `op` in the core."""
-        dtype, empty = inputs[0].dtype, self.module.empty
-        size = dtype.itemsize
-        layouts: list[Any] = []
-        operands = []
+        dtype = inputs[0].dtype
+        inputs = tuple([None if x is None else self.readable(x) for x in inputs])
+        layouts = [
+            None if x is None else (x.shape, tuple([s // dtype.itemsize for s in x.strides]))
+            for x in inputs
+        ]
+        problem = find_problem(target, op, self.precisions[dtype], tuple(layouts), options)
+        if precedent := self._precedent(op, inputs, options):
+            precedent.problem = problem
+        return self._run(problem, inputs)
+
+    def _precedent(self, op: Op, inputs: Arrays, options: Options) -> Precedent | None:
+        description: list[Any] = [self]
         for x in inputs:
             if x is None:
-                layouts.append(None)
-                continue
-            x = self.readable(x)
-            layouts.append((x.shape, tuple([stride // size for stride in x.strides])))
-            operands.append(x)
-        problem = find_problem(target, op, self.precisions[dtype], tuple(layouts), options)
+                description.append(None)
+            elif type(x) is self.module.ndarray and self.is_at_hand(x):
+                description += x.dtype, x.shape, x.strides
+            else:
+                return None
+        return find_precedent(op, options, *description)
+
+    def _run(self, problem: Problem, inputs: Arrays) -> Arrays:
+        dtype, empty = inputs[0].dtype, self.module.empty
         outputs = tuple([empty(shape, dtype) for shape in problem.shapes])
-        operands += outputs
         plan = problem.plan
+        capsules = [self.export(x) for x in inputs + outputs if x is not None]
         if plan.workspace:
-            operands.append(empty(plan.workspace, np.uint8))
-        plan.run([self.export(x) for x in operands], stream)
+            capsules.append(self.export(empty(plan.workspace, np.uint8)))
+        plan.run(capsules, self.stream())
         return outputs

@@ -6,6 +6,7 @@ from typing import Any
 import array_api_compat.numpy as xp
 import numpy as np
 
+from diffqr import core
 from diffqr.backends._launch import choose_target, inner_route
 from diffqr.backends._ndarray import NdarrayBackend
 from diffqr.ops import Array, Arrays, Op, Options
@@ -23,11 +24,14 @@ class NumpyBackend(NdarrayBackend):
     def export(self, x: Array) -> Any:
         return x.__dlpack__(max_version=(1, 0))  # the legacy capsule refuses read-only arrays
 
+    def target(self, op: Op, inputs: Arrays, route: str) -> core.Target | None:
+        return choose_target(op, inputs, "cpu", 0, route)
+
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
-        target = choose_target(op, inputs, "cpu", 0, route)
+        target = self.target(op, inputs, route)
         if target is None:
             return self.run_portable(op, inputs, options, inner_route("cpu", route))
-        return self.launch(target, op, inputs, options, stream=0)
+        return self.rerun(op, inputs, options, route) or self.launch(target, op, inputs, options)
 
     def uses_lapack(self, x: Array) -> bool:
         return True

@@ -307,6 +307,7 @@ def test_the_core_reads_an_adjoint_where_it_lies(lib, monkeypatch):
 
     monkeypatch.setattr(core, "get_plan", watch)
     _launch.find_problem.cache_clear()
+    _launch.find_precedent.cache_clear()
     a = triangle((3, 3), "complex128")
     x = lib.asarray(a)
     t = Triangular(x, upper=True).H

@@ -21,7 +21,7 @@ from jax.sharding import auto_axes, use_abstract_mesh
 
 from diffqr import core
 from diffqr.backends._jax._ffi import lower_to_core, register_handler
-from diffqr.backends._launch import choose_target, inner_route, plan_options
+from diffqr.backends._launch import choose_target, inner_route, plan_options, pushforward_route
 from diffqr.backends._masks import merge, pick
 from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape
 
@@ -93,7 +93,8 @@ class Derivative:
         assert rules is not None
         saved, vectors = operands[: self.saved_count], operands[self.saved_count :]
         if not self.transposed:
-            scope, tangents = Scope(call.library), merge(self.varied, vectors)
+            scope = Scope(call.library, pushforward_route(call.route))
+            tangents = merge(self.varied, vectors)
             return pick(self.used, rules.pushforward(scope, saved, tangents, *call.options))
         # JAX's cotangents are the conjugates of the rules'.
         scope, cotangents = Scope(call.library, call.route), merge(self.used, _conj(vectors))

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 from torch.func import debug_unwrap, vjp
 
 from diffqr.backends import is_dtensor
+from diffqr.backends._launch import pushforward_route
 from diffqr.backends._masks import merge, pick
+from diffqr.backends._torch._core import may_have_tangent
 from diffqr.backends._torch._operators import LIBRARY, OPERATORS, run_operator
 from diffqr.ops import Arrays, Library, Op, Options, Scope
 
@@ -100,7 +101,7 @@ class Call(Step):
                 continue
             inner = debug_unwrap(x, recurse=False)
             if inner is x:
-                varied = (x.requires_grad and torch.is_grad_enabled()) or _may_have_tangent(x)
+                varied = (x.requires_grad and torch.is_grad_enabled()) or may_have_tangent(x)
             elif is_dtensor(debug_unwrap(x)):
                 raise TypeError(
                     f"{self.op.name}: torch.func cannot transform a DTensor. Use backward or "
@@ -124,7 +125,8 @@ class Call(Step):
     def pushforward(self, saved: Arrays, tangents: Arrays) -> Arrays:
         op = self.op
         if op.rules is not None:
-            return op.rules.pushforward(Scope(self.library), saved, tangents, *self.options)
+            scope = Scope(self.library, pushforward_route(self.route))
+            return op.rules.pushforward(scope, saved, tangents, *self.options)
         if op.stand_in is not None:
             call, saved = self._replay(saved)
             return call.pushforward(saved, tangents)[-len(op.outputs) :]
@@ -153,13 +155,6 @@ class Call(Step):
     def _portable(self) -> Formula:
         scope = Scope(self.library)
         return Formula(lambda *inputs: self.op.portable(scope, *inputs, *self.options))
-
-
-def _may_have_tangent(x: Tensor) -> bool:
-    try:
-        return unpack_dual(x).tangent is not None
-    except RuntimeError:  # the batched tensors of jacobian(vectorize=True) cannot be asked
-        return True
 
 
 def _record(ctx: Any, step: Step, inputs: Arrays, outputs: Arrays) -> None:

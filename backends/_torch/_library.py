@@ -10,6 +10,7 @@ from torch import Tensor
 from diffqr.backends._backend import Backend
 from diffqr.backends._containers import CONTAINERS
 from diffqr.backends._torch._autograd import Call, register_derivative
+from diffqr.backends._torch._core import launch_constants
 from diffqr.backends._torch._operators import define_operator
 from diffqr.ops import OPS, Arrays, Op, Options
 
@@ -62,12 +63,18 @@ class TorchBackend(Backend):
             return "masked"
         return "dense"
 
+    def rerun(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
+        if torch.compiler.is_dynamo_compiling():
+            return None
+        return launch_constants(op, inputs, options, route, checked=False)
+
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
         if torch.compiler.is_dynamo_compiling():
             from diffqr.backends._torch._dynamo import apply_in_graph
 
             return apply_in_graph(op.name, inputs, options, route)
-        return Call(self, op, options, route).apply(inputs)
+        outputs = launch_constants(op, inputs, options, route, checked=True)
+        return outputs or Call(self, op, options, route).apply(inputs)
 
     def stop_gradient(self, x: Tensor) -> Tensor:
         return x.detach()

@@ -19,9 +19,12 @@ struct Solve {
     Index count, tiles;  // teams in all, and for each matrix
     Index m, n, unit_diagonal;
   };
+  struct Triangle {
+    Square<T, B> u;
+    T inverse[B];
+  };
   struct Shared {
-    Square<T, B> u[teams];
-    T inverse[teams][B];
+    Triangle of[teams];
   };
 
   MEMBER void run(const Args& args, Shared& shared) {
@@ -35,9 +38,17 @@ struct Solve {
     Rows s(member);
     s.load(args.s.matrix(b).from(first, 0), m, n);
     const View<T> u = args.u.matrix(b);
-    Tile<T, TR, B / TR, TC, CN> staged(member);
-    staged.load(u, live ? n : 0, n);
-    shared.u[team].put(staged);
+    Triangle& triangle = shared.of[team];
+    // Neighbouring lanes read neighbouring entries of U, whichever way it lies.
+    constexpr int across = B < 32 ? B : 32, down = team_size / across;
+    Tile<T, down, B / down, across, B / across> staged(member);
+    const bool by_rows = u.col == 1 || u.col == -1;
+    staged.load(by_rows ? u : u.transposed(), live ? n : 0, n);
+    if (by_rows) {
+      triangle.u.put(staged);
+    } else {
+      triangle.u.put_transposed(staged);
+    }
 #pragma unroll 1
     for (int j = member; j < n; j += team_size) {
       T inverse = T(1);
@@ -46,10 +57,10 @@ struct Solve {
       } else if (live && !args.unit_diagonal) {
         inverse = reciprocal(conj(u.read(j, j)));
       }
-      shared.inverse[team][j] = inverse;
+      triangle.inverse[j] = inverse;
     }
     sync_block();  // publishes U and its inverted diagonal
-    substitute(s, shared.u[team], shared.inverse[team], n);
+    substitute(s, triangle.u, triangle.inverse, n);
     s.store(args.x.matrix(b).from(first, 0), m, n);
   }
 };

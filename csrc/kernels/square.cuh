@@ -62,7 +62,7 @@ DEVICE void substitute(Tile<T, TR, RM, TC, CN>& s, const Square<T, B>& u, const 
       for (int c = 0; c <= C; ++c) column[c] = -conj(u.at[s.column(c)][j]);
 #pragma unroll
       for (int i = 0; i < RM; ++i) {
-        const T x = shuffle(s.at[i][C], owner, TC) * scale;
+        const T x = (TC == 1 ? s.at[i][C] : shuffle(s.at[i][C], owner, TC)) * scale;
         s.at[i][C] = s.tc < owner ? multiply_add(x, column[C], s.at[i][C]) : s.at[i][C];
 #pragma unroll
         for (int c = 0; c < C; ++c) s.at[i][c] = multiply_add(x, column[c], s.at[i][c]);

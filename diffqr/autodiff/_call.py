@@ -148,7 +148,11 @@ class Call:
         kwargs = self.fixed.rebuild(self._private(self.fixed_leaves)) if self.fixed else {}
         kwargs.update(dict(zip(self.positions, chosen, strict=True)))
         args = [kwargs.pop(i) for i in range(self.count)]
-        result, aux = self.f(*args, **kwargs), None
+        return self.collect(self.f(*args, **kwargs))
+
+    def collect(self, result: Any) -> tuple[Arrays, Arrays]:
+        """The floating outputs and the auxiliary arrays in what the function returned."""
+        aux = None
         if self.has_aux:
             if not isinstance(result, (tuple, list)) or len(result) != 2:
                 raise TypeError(

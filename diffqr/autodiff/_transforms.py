@@ -6,9 +6,10 @@ from typing import Any
 
 from diffqr.autodiff._arrays import find_engine
 from diffqr.autodiff._call import Call, describe
-from diffqr.autodiff._engine import Pullback
+from diffqr.autodiff._engine import Engine, Pullback
 from diffqr.autodiff._kinds import Kind, dtype_kind
 from diffqr.backends._masks import merge
+from diffqr.frontend._form import backend_of
 from diffqr.frontend._options import flag
 from diffqr.ops import Array, Arrays
 
@@ -36,22 +37,50 @@ def _per_argnum(argnums: Argnums, results: tuple[Any, ...]) -> Any:
     return results[0] if isinstance(argnums, int) else results
 
 
+def _is_loss(x: Array) -> bool:
+    return not x.shape and dtype_kind(x.dtype) is Kind.REAL
+
+
+def _loss(call: Call, outputs: Arrays) -> Array:
+    loss = call.outputs.value(outputs)
+    if loss is not outputs[0] or not _is_loss(loss):
+        raise TypeError(
+            f"{call.function}: f must return a real scalar, got {describe(loss)}. For "
+            "any other result use vjp, and to return more beside the loss, has_aux=True."
+        )
+    return loss
+
+
+def _of_one_array(function: str, f: Function, engine: Engine, x: Array) -> tuple[Array, Array]:
+    """The loss and gradient for one floating array. Without nests, the device starts sooner."""
+
+    def flat(primal: Array) -> tuple[Arrays, Arrays]:
+        result = f(engine.private(primal))
+        if find_engine(result) is not engine or not _is_loss(result):
+            call = Call(function, f, (x,), {}, [0], like=None)
+            result = _loss(call, call.collect(result)[0])
+        return (result,), ()
+
+    (loss,), pullback, _ = engine.vjp(flat, (x,), once=True)
+    return loss, pullback((engine.seed(loss),))[0]
+
+
 def _value_and_grad(
     function: str, f: Function, argnums: Argnums, has_aux: bool, like: Any
 ) -> Function:
     _require_function(function, f)
     has_aux = flag(function, "has_aux", has_aux)
+    plain = type(argnums) is int and argnums == 0 and not has_aux and like is None
 
     def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
+        if plain and len(args) == 1 and not kwargs and (engine := find_engine(args[0])):
+            (x,) = args
+            if dtype_kind(x.dtype) is not Kind.EXACT and backend_of(x).storage(x) == "dense":
+                return _of_one_array(function, f, engine, x)
         positions = _positions(function, argnums, len(args))
         call = Call(function, f, args, kwargs, positions, like=like, has_aux=has_aux)
         outputs, pullback, aux = call.engine.vjp(call.flat, call.primals, once=True)
-        loss = call.outputs.value(outputs)
-        if loss is not outputs[0] or loss.ndim or dtype_kind(loss.dtype) is not Kind.REAL:
-            raise TypeError(
-                f"{function}: f must return a real scalar, got {describe(loss)}. For "
-                "any other result use vjp, and to return more beside the loss, has_aux=True."
-            )
+        loss = _loss(call, outputs)
         gradients = call.inputs.derivative(pullback((call.engine.seed(loss),)))
         return (loss, call.aux.value(aux)) if has_aux else loss, _per_argnum(argnums, gradients)
 

@@ -27,7 +27,7 @@ def use_core(when: str) -> AbstractContextManager[None]:
     -----
     A call's derivatives inherit its route, even if they run after the block. ``jax.jit`` and
     ``torch.compile`` compile once for each route. "always" covers values and first-order
-    pullbacks; other derivatives are portable.
+    pullbacks; other derivatives are portable formulas, whose parts may use the core.
 
     Examples
     --------

@@ -200,6 +200,15 @@ class Operands:
         return tuple([self.backend.cast(y, self.dtype) for y in outputs])
 
 
+def rerun(op: Op, inputs: Arrays, options: Options) -> Arrays | None:
+    """The outputs of `op`, if the core has run it on operands just like these; else None.
+
+    Such operands need no check and no conversion, which cost more than a small kernel does.
+    """
+    backend = find_backend(inputs[0])
+    return None if backend is None else backend.rerun(op, inputs, options, current_route())
+
+
 def apply_in_place(function: str, op: Op, x: Stored, options: Options = ()) -> Arrays:
     """Run an op of `CONJUGATED` on `x`, leaving the flags for the core to apply as it reads."""
     form = x.form

@@ -3,7 +3,7 @@
 from typing import Any, Generic, Literal, NamedTuple, overload
 
 from diffqr import ops
-from diffqr.frontend._operands import Operands, apply_in_place
+from diffqr.frontend._operands import Operands, apply_in_place, rerun
 from diffqr.frontend._options import factor_options, tolerance
 from diffqr.frontend._structured import Diagonal, Structured
 from diffqr.frontend._types import A, Operand, WithQ
@@ -82,14 +82,18 @@ def qr(
            [0., 3.]])
     """
     options = factor_options("qr", mode, positive, rtol)
+    op = ops.QR_R if mode == "r" else ops.QR
     if isinstance(x, Structured):
-        factors = structured_qr("qr", ops.QR_R if mode == "r" else ops.QR, x, options)
-        return factors[0] if mode == "r" else QRResult(*factors)
+        factors = structured_qr("qr", op, x, options)
+    else:
+        factors = rerun(op, (x,), options) or _dense_qr(op, x, options)
+    return factors[0] if mode == "r" else QRResult(*factors)
+
+
+def _dense_qr(op: ops.Op, x: Array, options: ops.Options) -> ops.Arrays:
     operands = Operands("qr", ("x",), (x,))
     operands.require_matrix(0)
-    if mode == "r":
-        return operands.apply(ops.QR_R, options)[0]
-    return QRResult(*operands.apply(ops.QR, options))
+    return operands.apply(op, options)
 
 
 def structured_qr(function: str, op: ops.Op, x: Structured, options: ops.Options) -> ops.Arrays:
@@ -154,6 +158,8 @@ def qr_pullback(
            [4., 8.]])
     """
     op, options = ops.QR_PULLBACK, (tolerance("qr_pullback", "rtol", rtol),)
+    if outputs := rerun(op, (q, r, q_bar, r_bar), options):
+        return outputs[0]
     operands = Operands("qr_pullback", op.inputs, (q, r, q_bar, r_bar), op.optional)
     m, p, n = require_factors(operands)
     for x, shape in zip(operands.arrays[2:], ((m, p), (p, n)), strict=True):

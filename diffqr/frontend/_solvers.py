@@ -6,8 +6,8 @@ from typing import Generic, NamedTuple
 from diffqr import ops
 from diffqr.backends import current_route
 from diffqr.frontend._algebra import Pair
-from diffqr.frontend._form import is_complex
-from diffqr.frontend._operands import Operands
+from diffqr.frontend._form import backend_of, is_complex
+from diffqr.frontend._operands import Operands, rerun
 from diffqr.frontend._options import amount, flag, tolerance
 from diffqr.frontend._structured import Diagonal, Triangular
 from diffqr.frontend._triangular import substitute
@@ -87,8 +87,10 @@ def solve(a: Operand[A], b: Operand[A], /) -> A:
     >>> diffqr.solve(np.array([[0.0, 2.0], [4.0, 0.0]]), np.array([2.0, 8.0]))
     array([2., 1.])
     """
-    if isinstance(a, (Diagonal, Triangular)):
+    if isinstance(a, (Diagonal, Triangular)):  # torch 2.9 cannot compile isinstance of a union
         return substitute(Pair("solve", ("a", "b"), a, b), None, True, None)
+    if outputs := rerun(ops.SOLVE, (a, b), (False,)):
+        return outputs[0]
     operands = Operands("solve", ("a", "b"), (a, b))
     _require_square(operands)
     is_vector = _make_system(operands)
@@ -166,6 +168,8 @@ def lstsq(
     options = tolerance("lstsq", "rtol", rtol), flag("lstsq", "assume_full_rank", assume_full_rank)
     if damp is None or isinstance(damp, (Number, str)):
         damp = amount("lstsq", "damp", damp)
+        if not damp and (outputs := rerun(ops.LSTSQ, (a, b), options)):
+            return _fit(Scope(backend_of(a)), *outputs)
         operands = Operands("lstsq", ("a", "b"), (a, b))
     else:
         operands = Operands("lstsq", ("a", "b", "damp"), (a, b, damp))
@@ -180,12 +184,16 @@ def lstsq(
         x, residuals, rank = operands.locally(_damped, shapes, *arguments)
     else:
         x, residuals, rank = operands.run(ops.LSTSQ, options)
-    scope = operands.scope()
-    x, residuals = operands.result(x), operands.result(scope.xp.real(residuals))
-    rank = ops.indices(scope, rank[..., 0])
+    x, residuals, rank = _fit(operands.scope(), x, residuals, rank)
+    x, residuals = operands.result(x), operands.result(residuals)
     if is_vector:
         return LstsqResult(x[..., 0], residuals[..., 0], rank)
     return LstsqResult(x, residuals, rank)
+
+
+def _fit(scope: Scope, x: Array, residuals: Array, rank: Array) -> LstsqResult[Array]:
+    """The result, from the outputs of the op, which all have the dtype of `x`."""
+    return LstsqResult(x, scope.xp.real(residuals), ops.indices(scope, rank[..., 0]))
 
 
 def _multiply_entries(scope: Scope, signs: Array, logarithms: Array) -> Arrays:

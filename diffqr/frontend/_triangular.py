@@ -3,6 +3,7 @@
 from diffqr import ops
 from diffqr.frontend._algebra import Pair
 from diffqr.frontend._form import Form, as_adjoint, dense, triangle
+from diffqr.frontend._operands import rerun
 from diffqr.frontend._options import flag
 from diffqr.frontend._types import A, Operand
 from diffqr.ops import Array
@@ -52,6 +53,10 @@ def solve_triangular(
     array([1., 2.])
     """
     left = flag(_FUNCTION, "left", left)
+    if type(upper) is bool and (unit_diagonal is None or type(unit_diagonal) is bool):
+        options = upper, left, unit_diagonal is True, False
+        if outputs := rerun(ops.SOLVE_TRIANGULAR, (t, b), options):
+            return outputs[0]
     return substitute(Pair(_FUNCTION, ("t", "b"), t, b), upper, left, unit_diagonal)
 
 

@@ -87,9 +87,14 @@ def _portable(scope: Scope, a: Array, b: Array, rtol: float | None, full_rank: b
         x = zeros(scope, x_shape, a)
     elif full_rank:
         x = solve_full_rank(scope, adjoint(xp, a) if m < n else a, b, m < n)
+    elif m <= n:
+        x, rank = _shortest(scope, a, b, None, rtol)
     else:
-        r, c = reduce_rows(scope, a, b) if m > n else (a, b)
+        r, c = reduce_rows(scope, a, b)
         x, rank = _shortest(scope, r, c, None, rtol)
+        plain = solve_triangular(scope, r, c)  # free of the second factorisation's rounding
+        finite = xp.all(xp.isfinite(plain), axis=-2, keepdims=True)
+        x = xp.where((rank[..., None] == n) & finite, plain, x)
     residuals = xp.sum(xp.abs(b - matmul(scope, a, x)) ** 2, axis=-2)
     return x, xp.astype(residuals, a.dtype), xp.astype(rank, a.dtype)
 

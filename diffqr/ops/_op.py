@@ -88,7 +88,7 @@ class Op:
     def select(self, names: Sequence[str], inputs: Arrays, outputs: Arrays) -> Arrays:
         """Pick inputs and outputs of one call by name."""
         values = dict(zip(self.inputs + self.outputs, (*inputs, *outputs), strict=True))
-        return tuple(values[name] for name in names)
+        return tuple(map(values.__getitem__, names))
 
 
 class Scope:

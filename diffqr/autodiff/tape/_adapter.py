@@ -56,12 +56,14 @@ class _Call:
         self.op = op
         self.options = options
         self.route = route
-        self.evaluate: Callable[..., Any] = lambda *xs: backend.base.apply(op, xs, options, route)
+
+    def evaluate(self, *arrays: Array) -> Arrays:
+        return self.backend.base.apply(self.op, arrays, self.options, self.route)
 
     def edges(
         self, slots: list[Any], values: list[Any], out: Any, args: Any, kwargs: Any
     ) -> list[Edge]:
-        op, wanted = self.op, {"wanted": tuple(slot is not None for slot in slots)}
+        op, wanted = self.op, {"wanted": tuple([slot is not None for slot in slots])}
         if op.rules is None:
             return [(slots, self._through_portable_form, values, (), wanted)]
         return [(slots, self._by_rules, op.select(op.rules.saved, tuple(values), out), (), wanted)]

@@ -135,11 +135,13 @@ class TapeArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return bare(self._state).shape
+        state = self._state
+        return (state.slot if type(state) is Tracer else state).shape
 
     @property
     def dtype(self) -> Any:
-        return bare(self._state).dtype
+        state = self._state
+        return (state.slot if type(state) is Tracer else state).dtype
 
     @property
     def ndim(self) -> int:

@@ -1,6 +1,5 @@
 """The transforms, by way of the tape."""
 
-import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from diffqr.autodiff._engine import Engine, Flat, Pullback
 from diffqr.autodiff.tape._adapter import TapeBackend
 from diffqr.autodiff.tape._array import TapeArray
-from diffqr.autodiff.tape._graph import Node, Slot, Tape, Tracer, accumulate, bare, live, sweep
+from diffqr.autodiff.tape._graph import Node, Slot, Tape, Tracer, bare, live, sweep
 from diffqr.autodiff.tape._recorder import Recorder
 from diffqr.autodiff.tape.rules import Uniform, dense
 from diffqr.backends import register_backend
@@ -37,52 +36,42 @@ class TapeEngine(Engine):
 
     def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
         recorder, tape = self.recorder, Tape()
-
-        def detached(state: Any) -> Any:
-            # The caller may overwrite inputs and results before calling the pullback.
-            return state if once or type(state) is Tracer else self._copy(state)
-
-        inputs = [Tracer(tape, detached(_state(x))) for x in primals]
+        inputs = [Tracer(tape, self._own(_state(x), once)) for x in primals]
         try:
-            with recorder.recording():
-                outputs, aux = f(*recorder.lift(inputs))
-            states = [_state(y) for y in outputs]
-            aux_states = [_state(y) for y in aux]
+            with recorder.depth:
+                outputs, aux = f(*map(recorder.array_type, inputs))
+            states, extras = [*map(_state, outputs)], [*map(_state, aux)]
         finally:
             # An array that outlives the call must not keep the graph alive.
             nodes, tape.nodes, tape.open = tape.nodes, [], False
-        sources = [x.slot for x in inputs]
         sinks = [y.slot if type(y) is Tracer and y.slot.tape is tape else None for y in states]
-        devices = [self.backend.device(x.array) for x in inputs]
+        sources = [(x.slot, self.backend.device(x.array)) for x in inputs]
 
         def pullback(cotangents: Arrays) -> Arrays:
-            order = _drain(nodes) if once else reversed(nodes)
-            found = self._pull(tape, order, sinks, cotangents)
-            given = {id(bare(_state(g))) for g in cotangents}
-            return tuple(
-                recorder.release(self._gradient(found.get(slot), slot, device, given))
-                for slot, device in zip(sources, devices, strict=True)
-            )
+            seeds = [*map(_state, cotangents)]
+            found = self._pull(tape, _drain(nodes) if once else reversed(nodes), sinks, seeds)
+            given = {id(bare(g)) for g in seeds}
+            gradients = [self._gradient(found.get(s), s, device, given) for s, device in sources]
+            return tuple(map(recorder.release, gradients))
 
-        results, extras = (
-            tuple(recorder.release(detached(live(y))) for y in ys) for ys in (states, aux_states)
-        )
-        return results, pullback, extras
+        results = [recorder.release(self._own(live(y), once)) for y in states + extras]
+        return tuple(results[: len(states)]), pullback, tuple(results[len(states) :])
+
+    def _own(self, state: Any, once: bool) -> Any:
+        """The caller may overwrite inputs and results before a later call of the pullback."""
+        return state if once or type(state) is Tracer else self._copy(state)
 
     def _pull(
-        self, tape: Tape, order: Iterator[Node], sinks: Sequence[Slot | None], cotangents: Arrays
+        self, tape: Tape, order: Iterator[Node], sinks: Sequence[Slot | None], seeds: list[Any]
     ) -> dict[Slot, Array]:
-        recorder, seeds = self.recorder, [_state(g) for g in cotangents]
-        nested = tape.nested or recorder.depth.count or any(type(g) is Tracer for g in seeds)
-        found: dict[Slot, Array] = {}
-        xp, lift = (self.xp, recorder.lift) if nested else (recorder.plain, None)
-        context = recorder.recording() if nested else contextlib.nullcontext()
+        recorder = self.recorder
         # Rules may compute an inf or a NaN in a place that they then mask.
-        with np.errstate(all="ignore"), context:
-            for slot, g in zip(sinks, lift([*map(dense, seeds)]) if lift else seeds, strict=True):
-                accumulate(xp, found, slot, g)
-            sweep(xp, order, found, lift)
-        return found
+        with np.errstate(all="ignore"):
+            if not (tape.nested or recorder.depth.count or Tracer in map(type, seeds)):
+                return sweep(recorder.plain, order, sinks, seeds, None)
+            with recorder.depth:
+                seeds = recorder.lift([*map(dense, seeds)])
+                return sweep(self.xp, order, sinks, seeds, recorder.lift)
 
     def _gradient(self, g: Array, slot: Slot, device: Any, given: set[int]) -> Any:
         """The state of a gradient, in memory that no other array in `given` has."""

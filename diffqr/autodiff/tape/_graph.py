@@ -7,6 +7,7 @@ of an enclosing tape, so each derivative in a nest sees only its own level.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -21,6 +22,7 @@ Node = tuple[Any, Sequence[Edge]]
 """The slot of a result, or a list of them, and the edges to its operands."""
 
 _levels = itertools.count()
+_level = operator.attrgetter("level")
 
 
 class Tape:
@@ -63,7 +65,9 @@ class Tracer:
 class Primitive(Protocol):
     """A function of plain arrays that can say how cotangents cross it."""
 
-    evaluate: Callable[..., Any]
+    @property
+    def evaluate(self) -> Callable[..., Any]:
+        """The function itself."""
 
     def edges(
         self, slots: list[Any], values: list[Any], out: Any, args: Any, kwargs: Any
@@ -85,33 +89,40 @@ def bare(state: Any) -> Any:
 
 def bind(primitive: Primitive, states: list[Any], args: Any, kwargs: Any) -> Any:
     """Evaluate `primitive`, and record it on every open tape that an operand belongs to."""
-    tape, values = None, states[:]
-    for i, state in enumerate(states):
-        if type(state) is Tracer:
-            if not state.slot.tape.open:
-                state = values[i] = live(state)
-                if type(state) is not Tracer:
-                    continue
-            if tape is None or state.slot.tape.level > tape.level:
-                tape = state.slot.tape
+    tape, slots, values = None, [], []
+    for state in states:
+        if type(state) is not Tracer:
+            slots.append(None)
+            values.append(state)
+            continue
+        slot = state.slot
+        if tape is None and slot.tape.open:
+            tape = slot.tape
+        if slot.tape is not tape or state.value is not state.array:
+            return _bind_levels(primitive, list(map(live, states)), args, kwargs)
+        slots.append(slot)
+        values.append(state.array)
+    out = primitive.evaluate(*values, *args, **kwargs)
     if tape is None:
-        return primitive.evaluate(*values, *args, **kwargs)
+        return out
+    return record(tape, out, primitive.edges(slots, values, out, args, kwargs))
 
-    slots: list[Any] = [None] * len(values)
-    nested = False
-    for i, state in enumerate(values):
-        if type(state) is Tracer:
-            if state.slot.tape is tape:
-                slots[i] = state.slot
-                state = values[i] = state.value
-            nested = nested or type(state) is Tracer
-    if nested:
-        tape.nested = True
-        out = bind(primitive, values, args, kwargs)
-    else:
-        out = primitive.evaluate(*values, *args, **kwargs)
 
-    edges = primitive.edges(slots, values, out, args, kwargs)
+def _bind_levels(primitive: Primitive, states: list[Any], args: Any, kwargs: Any) -> Any:
+    """`bind` for states of any open levels: the innermost records, and the others evaluate."""
+    tapes = [x.slot.tape for x in states if type(x) is Tracer]
+    if not tapes:
+        return primitive.evaluate(*states, *args, **kwargs)
+    tape = max(tapes, key=_level)
+    slots = [x.slot if type(x) is Tracer and x.slot.tape is tape else None for x in states]
+    values = [x if slot is None else x.value for x, slot in zip(states, slots, strict=True)]
+    tape.nested = tape.nested or Tracer in map(type, values)
+    out = bind(primitive, values, args, kwargs)
+    return record(tape, out, primitive.edges(slots, values, out, args, kwargs))
+
+
+def record(tape: Tape, out: Any, edges: Sequence[Edge]) -> Any:
+    """The tracer of a result with these `edges`, or a tuple of them."""
     if not isinstance(out, tuple):
         tracer = Tracer(tape, out)
         tape.nodes.append((tracer.slot, edges))
@@ -121,7 +132,7 @@ def bind(primitive: Primitive, states: list[Any], args: Any, kwargs: Any) -> Any
     return getattr(out, "_make", tuple)(tracers)
 
 
-def accumulate(xp: Any, cotangents: dict[Slot, Array], slot: Slot | None, g: Array) -> None:
+def _accumulate(xp: Any, cotangents: dict[Slot, Array], slot: Slot | None, g: Array) -> None:
     """Add `g` to the cotangent of `slot`, undoing any broadcasting and promotion."""
     if slot is None or g is None:
         return
@@ -132,29 +143,43 @@ def accumulate(xp: Any, cotangents: dict[Slot, Array], slot: Slot | None, g: Arr
 
 
 def sweep(
-    xp: Any, nodes: Iterable[Node], cotangents: dict[Slot, Array], lift: Callable[[Any], Any] | None
-) -> None:
-    """Move `cotangents` from results to operands, over `nodes` given last to first.
+    xp: Any,
+    nodes: Iterable[Node],
+    sinks: Sequence[Slot | None],
+    seeds: Sequence[Array],
+    lift: Callable[[Any], Any] | None,
+) -> dict[Slot, Array]:
+    """The cotangents that `seeds` at `sinks` give the inputs, over `nodes` given last to first.
 
     `lift` turns saved states into arrays that record, for the sake of an enclosing tape.
     """
+    cotangents: dict[Slot, Array] = {}
     g: Any
+    for sink, g in zip(sinks, seeds, strict=True):
+        _accumulate(xp, cotangents, sink, g)
     for out, edges in nodes:
         if type(out) is Slot:
             if (g := cotangents.pop(out, None)) is None:
                 continue
         else:
             g = tuple([dense(cotangents.pop(slot, None)) for slot in out])
-            if all(part is None for part in g):
+            if not [part for part in g if part is not None]:
                 continue
         for slot, rule, saved, args, kwargs in edges:
-            if type(g) is Uniform and rule not in TAKE_UNIFORM:
+            if lift is not None:
+                saved = [*map(lift, saved)]
+            if type(g) is not Uniform:
+                result = rule(xp, g, *saved, *args, **kwargs)
+            elif rule in TAKE_UNIFORM:
+                result = rule(xp, g, *saved, *args, **kwargs)
+                if saved and id(result) in map(id, saved):
+                    result = g.dense() * result  # a gradient never shares the memory of a value
+            else:
                 g = g.dense()
-            result = rule(xp, g, *(saved if lift is None else map(lift, saved)), *args, **kwargs)
-            if type(g) is Uniform and id(result) in map(id, saved):
-                result = g.dense() * result  # a gradient never shares the memory of a value
+                result = rule(xp, g, *saved, *args, **kwargs)
             if type(slot) is Slot:
-                accumulate(xp, cotangents, slot, result)
+                _accumulate(xp, cotangents, slot, result)
             else:
                 for one, part in zip(slot, result, strict=True):
-                    accumulate(xp, cotangents, one, part)
+                    _accumulate(xp, cotangents, one, part)
+    return cotangents

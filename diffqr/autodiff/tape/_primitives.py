@@ -33,7 +33,7 @@ class Tabled:
     def edges(
         self, slots: list[Any], values: list[Any], out: Any, args: Any, kwargs: Any
     ) -> list[Edge]:
-        if len(args) > self.positions or (kwargs and not self.keywords.issuperset(kwargs)):
+        if (args or kwargs) and (len(args) > self.positions or kwargs.keys() - self.keywords):
             extra = ", ".join(sorted(kwargs.keys() - self.keywords)) or "so many positional options"
             raise TypeError(
                 f"{self.name}: its derivative rule does not take {extra}. "
@@ -42,8 +42,8 @@ class Tabled:
         edges: list[Edge] = []
         for index, rule, reads in self.rules:
             if (slot := slots[index]) is not None:
-                known = (*values, slot, out)
-                edges.append((slot, rule, tuple(map(known.__getitem__, reads)), args, kwargs))
+                saved = reads and [*map((*values, slot, out).__getitem__, reads)]
+                edges.append((slot, rule, saved, args, kwargs))
         return edges
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 from diffqr.autodiff._namespace import Namespace
 from diffqr.autodiff.tape import rules
 from diffqr.autodiff.tape._array import TapeArray
-from diffqr.autodiff.tape._graph import Tracer, bind, live
+from diffqr.autodiff.tape._graph import Tracer, bind, live, record
 from diffqr.autodiff.tape._primitives import Join, Tabled
 from diffqr.autodiff.tape._views import Way, link
 from diffqr.backends import find_backend
@@ -65,7 +64,15 @@ class _Plain(Namespace):
 
 
 class _Depth(threading.local):
+    """Counts the blocks in which every array that the namespace makes can take traced values."""
+
     count = 0
+
+    def __enter__(self) -> None:
+        self.count += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.count -= 1
 
 
 class Recorder:
@@ -109,15 +116,6 @@ class Recorder:
             if hasattr(source, last):
                 target = functools.reduce(getattr, path, self.xp)
                 setattr(target, last, make(name, getattr(source, last)))
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        """A block in which every array that `xp` makes can take traced values."""
-        self.depth.count += 1
-        try:
-            yield
-        finally:
-            self.depth.count -= 1
 
     def lift(self, x: Any) -> Any:
         """States as tape arrays, in tuples and lists too; anything else as it is."""
@@ -204,8 +202,20 @@ class Recorder:
                 return array_type(out)
             return self.lift(out) if wrap or depth.count or _is_traced(out) else out
 
-        function.__name__ = function.__qualname__ = name
-        return function
+        def unary(*args: Any, **kwargs: Any) -> Any:
+            # Most calls have no options, and one level to record on.
+            if len(args) == 1 and not kwargs and type(args[0]) is array_type:
+                x = args[0].state
+                if type(x) is Tracer and x.value is x.array and x.slot.tape.open:
+                    out = evaluate(x.array)
+                    edges = primitive.edges([x.slot], [x.array], out, (), kwargs)
+                    out = record(x.slot.tape, out, edges)
+                    return array_type(out) if type(out) is Tracer else self.lift(out)
+            return function(*args, **kwargs)
+
+        chosen = unary if count == 1 else function
+        chosen.__name__ = chosen.__qualname__ = name
+        return chosen
 
     def _join(self, name: str, function: Function) -> Function:
         primitive = Join(function, stacks=name == "stack")
@@ -243,7 +253,7 @@ class Recorder:
         def composite(*args: Any, **kwargs: Any) -> Any:
             if not _holds((args, tuple(kwargs.values())), lambda x: always or x.traced):
                 return plain(*args, **kwargs)
-            with self.recording():
+            with self.depth:
                 return formula(self.xp, *args, **kwargs)
 
         return composite
