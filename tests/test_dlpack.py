@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -63,14 +64,19 @@ class OldProducer(Producer):
         return self.array.__dlpack__()
 
 
+def words_of(capsule):
+    """The data, device, rank and dtype, shape, strides and byte offset of a legacy capsule."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    pointer = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    return (ctypes.c_uint64 * 6).from_address(pointer)
+
+
 class OffsetProducer(OldProducer):
     """It points before its first element, and makes up for that with `byte_offset`."""
 
     def __dlpack__(self, stream=None):
         capsule = self.array.__dlpack__()
-        prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        pointer = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        words = (ctypes.c_uint64 * 6).from_address(pointer)
+        words = words_of(capsule)
         words[0], words[5] = words[0] - 64, 64
         return capsule
 
@@ -194,6 +200,43 @@ def test_any_producer_is_read(kind, target):
     y = from_dlpack(kind(a), backend=target, copy=True)
     assert_holds(target, y, a)
     assert address(y) != address(a)
+
+
+@pytest.mark.parametrize("kind", [3, 11, 13], ids=["pinned", "pinned by ROCm", "managed"])
+def test_a_numpy_array_on_a_gpu_runtimes_memory_is_on_the_host(kind):
+    class Labelled(Producer):
+        def __dlpack__(self, **options):
+            capsule = self.array.__dlpack__()
+            words_of(capsule)[1] = kind
+            return capsule
+
+    a = aligned(gaussian((3, 2)))
+    x = np.from_dlpack(Labelled(a))
+    assert x.__dlpack_device__() == (kind, 0)
+    with diffqr.use_core("auto"):
+        np.testing.assert_array_equal(diffqr.qr(x).R, diffqr.qr(a).R)
+    for target in NAMES:
+        assert_holds(target, from_dlpack(x, backend=target), a)
+
+
+def test_a_consumer_that_names_no_stream_means_the_default_one():
+    streams = []
+
+    class Unordered(Producer):
+        def __dlpack__(self, *, stream=-1, **options):  # torch's default, which orders nothing
+            streams.append(stream)
+            return super().__dlpack__(**options)
+
+    from_dlpack(Unordered(np.ones(2)), backend="numpy")
+    assert streams == [None]
+
+
+def test_a_quantized_tensor_is_refused():
+    torch = load("torch").torch
+    with warnings.catch_warnings(action="ignore"):  # torch deprecates them
+        x = torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)
+    with pytest.raises(TypeError, match=r"^from_dlpack: .*x\.dequantize\(\)"):
+        from_dlpack(x, backend="numpy")
 
 
 @pytest.mark.parametrize("source", NAMES)

@@ -115,5 +115,5 @@ class Header:
         self._tensor.code = code
 
     def simplify_device(self) -> None:
-        """Present the device as `plain_place` does, which is all that most consumers accept."""
+        """Present the device as `place`, which is all that most consumers accept."""
         self._tensor.device_type, self._tensor.device_id = self.place

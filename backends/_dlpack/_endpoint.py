@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diffqr.backends._dlpack._capsule import Header, Place
+from diffqr.backends._dlpack._capsule import Header, Place, plain_place
 from diffqr.ops import Array
 
 
@@ -12,12 +12,18 @@ class Endpoint:
     A cause is a clause that says why memory cannot be shared.
     """
 
+    array_type: str  # in the library's module
+
     def __init__(self, name: str, xp: Any) -> None:
         self.name = name
         self.xp = xp
 
     def require_exportable(self, x: Array) -> None:
         """Raise if not even a copy of `x` may leave the library."""
+
+    def place(self, x: Array) -> Place:
+        """Where `x` lies."""
+        return plain_place(*x.__dlpack_device__())
 
     def export_cause(self, x: Array) -> str | None:
         """Why a capsule would misrepresent `x`, if it would."""
@@ -45,6 +51,10 @@ class Endpoint:
     def holds(self, place: Place) -> bool:
         """Whether the library can have arrays there."""
         return True
+
+    def keep(self, x: Array, copy: bool) -> Array | None:
+        """`x` or its copy, if it is the library's own and a capsule would lose its device."""
+        return None
 
     def import_cause(self, header: Header) -> str | None:
         """Why the library cannot use this memory, if so. Raises for a dtype that it lacks."""

@@ -29,18 +29,24 @@ def _stride_cause(x: Array) -> str | None:
 class Numpy(Endpoint):
     """NumPy's DLPack has no bfloat16, so that of ml_dtypes passes it as uint16."""
 
+    array_type = "ndarray"
+
     def require_exportable(self, x: Array) -> None:
         if (x.dtype.kind not in "biufc" or x.dtype.char in "gG") and x.dtype.name != "bfloat16":
             raise TypeError(f"from_dlpack: DLPack cannot carry {x.dtype}. Cast x first.")
+
+    def place(self, x: Array) -> Place:
+        return HOST  # though an array on managed memory names the GPU that it came from
 
     def export_cause(self, x: Array) -> str | None:
         return _stride_cause(x) if x.dtype.isnative else "its bytes are swapped"
 
     def export(self, x: Array, **options: Any) -> Header:
-        if x.dtype.name != "bfloat16":
-            return super().export(x, **options)
-        header = super().export(x.view("uint16"), **options)
-        header.relabel(BFLOAT)
+        is_bfloat = x.dtype.name == "bfloat16"
+        header = super().export(x.view("uint16") if is_bfloat else x, **options)
+        header.place = HOST
+        if is_bfloat:
+            header.relabel(BFLOAT)
         return header
 
     def copy(self, x: Array) -> Array:
@@ -77,6 +83,8 @@ class Numpy(Endpoint):
 
 
 class Cupy(Endpoint):
+    array_type = "ndarray"
+
     def _gpu_kind(self) -> int:
         return ROCM if self.xp.cuda.runtime.is_hip else CUDA
 
@@ -128,6 +136,8 @@ class Cupy(Endpoint):
 
 
 class Torch(Endpoint):
+    array_type = "Tensor"
+
     def _gpu_kind(self) -> int:
         return ROCM if self.xp.version.hip else CUDA
 
@@ -144,6 +154,8 @@ class Torch(Endpoint):
             )
         if x.is_meta:
             raise ValueError("from_dlpack: x is a meta tensor, which has no values to move.")
+        if x.is_quantized:
+            raise TypeError(f"from_dlpack: DLPack cannot carry {x.dtype}. Pass x.dequantize().")
 
     def export_cause(self, x: Array) -> str | None:
         if x.is_conj():
@@ -189,6 +201,8 @@ class Torch(Endpoint):
 
 
 class Jax(Endpoint):
+    array_type = "Array"
+
     def _devices(self, kind: int) -> list[Any]:
         platform = {CPU: "cpu", CUDA: "cuda", ROCM: "rocm"}.get(kind)
         try:
@@ -210,6 +224,11 @@ class Jax(Endpoint):
                 "from_dlpack: x is being traced, and no other library can carry its gradients. "
                 "Call from_dlpack outside jit, vmap and grad."
             )
+        if (count := len(x.sharding.device_set)) > 1:
+            raise TypeError(
+                f"from_dlpack: x must lie on one device, got a jax array on {count}. "
+                "Pass jax.device_put(x, device) or x.addressable_data(0)."
+            )
 
     def export(self, x: Array, **options: Any) -> Header:
         # From 0.12, a versioned capsule is read-only, even that of a private copy.
@@ -227,6 +246,12 @@ class Jax(Endpoint):
 
     def holds(self, place: Place) -> bool:
         return bool(self._devices(place[0]))
+
+    def keep(self, x: Array, copy: bool) -> Array | None:
+        # DLPack has one CPU, and JAX may have several.
+        if isinstance(x, self.xp.Array) and x.device in self._devices(CPU):
+            return self.xp.device_put(x, x.device, may_alias=not copy).block_until_ready()
+        return None
 
     def import_cause(self, header: Header) -> str | None:
         self._require_dtype(header.dtype)
@@ -260,7 +285,7 @@ class Jax(Endpoint):
         return self.xp.device_put(x, device).block_until_ready()
 
 
-LIBRARIES = {"numpy": Numpy, "cupy": Cupy, "torch": Torch, "jax": Jax}
+LIBRARIES: dict[str, type[Endpoint]] = {"numpy": Numpy, "cupy": Cupy, "torch": Torch, "jax": Jax}
 
 
 def find_endpoint(library: Any) -> Endpoint:
@@ -276,13 +301,8 @@ def find_endpoint(library: Any) -> Endpoint:
 
 def source_of(x: Any) -> Endpoint:
     """The endpoint that `x` comes from."""
-    for name, kind in (
-        ("numpy", "ndarray"),
-        ("cupy", "ndarray"),
-        ("torch", "Tensor"),
-        ("jax", "Array"),
-    ):
+    for name, kind in LIBRARIES.items():
         module = sys.modules.get(name)
-        if module is not None and isinstance(x, getattr(module, kind)):
+        if module is not None and isinstance(x, getattr(module, kind.array_type)):
             return find_endpoint(name)
     return Endpoint(type(x).__name__, None)

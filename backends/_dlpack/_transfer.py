@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
-from diffqr.backends._dlpack._capsule import HOST, Place, describe, plain_place
+from diffqr.backends._dlpack._capsule import HOST, Place, describe
 from diffqr.backends._dlpack._endpoint import Endpoint
 from diffqr.backends._dlpack._libraries import find_endpoint, source_of
 from diffqr.ops import Array
@@ -24,10 +24,10 @@ class _Inspector:
         self.dtype: str | None = None
 
     def __dlpack_device__(self) -> Place:
-        return _place(self.x)
+        return self.source.place(self.x)
 
     def __dlpack__(self, *, stream: Any = None, max_version: Any = None, **unused: Any) -> Any:
-        options = {} if stream is None else {"stream": stream}
+        options = {"stream": stream}  # None is the default stream; left out, torch orders none
         if max_version is not None:
             options["max_version"] = (1, 0)
         try:
@@ -39,10 +39,6 @@ class _Inspector:
         if cause := self.target.import_cause(header):
             raise _Unshareable(cause)
         return header.capsule
-
-
-def _place(x: Array) -> Place:
-    return plain_place(*x.__dlpack_device__())
 
 
 def _share(x: Array, target: Endpoint) -> Array:
@@ -58,11 +54,12 @@ def _share(x: Array, target: Endpoint) -> Array:
 
 def _copy(x: Array) -> Array:
     """A private copy. The source makes it, so that its later writes come after it."""
-    y = source_of(x).copy(x)
+    source = source_of(x)
+    y = source.copy(x)
     if y is not None:
         return y
     # Another producer's array is read by the library that accepts the most layouts.
-    place = _place(x)
+    place = source.place(x)
     for name in ("numpy", "cupy", "torch"):
         if find_spec(name) is not None and (reader := find_endpoint(name)).holds(place):
             return reader.copy(_share(x, reader))
@@ -70,6 +67,8 @@ def _copy(x: Array) -> Array:
 
 
 def _on_same_device(x: Array, target: Endpoint, copy: bool | None) -> Array:
+    if (y := target.keep(x, bool(copy))) is not None:
+        return y
     if not copy:
         try:
             return _share(x, target)
@@ -97,7 +96,7 @@ def transfer(x: Array, target: Endpoint, device: Any, copy: bool | None) -> Arra
             "from_dlpack: x must have __dlpack__ and __dlpack_device__, "
             f"got {type(x).__name__}. Make it an array first."
         )
-    place = _place(x)
+    place = source.place(x)
     if device is None:
         if not target.holds(place):
             raise ValueError(

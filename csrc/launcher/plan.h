@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <utility>
+#include <vector>
 
 #include "cuda.h"
 

@@ -37,11 +37,13 @@ const Tensor& unwrap(nb::handle capsule, size_t index) {
   return versioned->tensor;
 }
 
+// The host and every GPU can read managed memory. NumPy keeps the label of what it has imported.
 bool on_device(const Tensor& tensor, const Gpu* gpu) {
   const int type = tensor.device.device_type;
-  if (!gpu) return type == nb::device::cpu::value || type == nb::device::cuda_host::value;
-  return (type == nb::device::cuda::value && tensor.device.device_id == gpu->index()) ||
-         type == nb::device::cuda_managed::value;
+  if (type == nb::device::cuda_managed::value) return true;
+  if (gpu) return type == nb::device::cuda::value && tensor.device.device_id == gpu->index();
+  return type == nb::device::cpu::value || type == nb::device::cuda_host::value ||
+         type == nb::device::rocm_host::value;
 }
 
 bool has_type(const Tensor& tensor, Code code, size_t bytes) {

@@ -154,3 +154,14 @@ def test_operands_that_are_split_differently_are_refused(engine):
     t, b = engine.put(triangle((4, 3, 3)), "i"), engine.put(gaussian((4, 3, 2)), "j")
     with pytest.raises(ValueError, match=r"solve: the operands must be split alike.*jax\.reshard"):
         diffqr.solve(t, b)
+
+
+def test_from_dlpack_takes_one_device_and_keeps_it(engine):
+    x = engine.put(gaussian((8, 2)), ALL)
+    with pytest.raises(TypeError, match=r"one device, got a jax array on 4"):
+        diffqr.from_dlpack(x, backend="numpy")
+    part = x.addressable_data(3)
+    for copy in (None, False, True):
+        y = diffqr.from_dlpack(part, backend="jax", copy=copy)
+        assert y.device == part.device != jax.devices("cpu")[0]
+        assert (y.unsafe_buffer_pointer() == part.unsafe_buffer_pointer()) == (not copy)
