@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="factor and differentiate on every backend present")
     demo.set_defaults(run=lambda args: _demo.run())
 
-    bench = commands.add_parser("bench", help="check and time the core on the GPU")
+    bench = commands.add_parser("bench", help="check and time the core, on a GPU or the CPU")
     _bench.add_arguments(bench)
     bench.set_defaults(run=_bench.run)
 

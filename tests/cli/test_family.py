@@ -36,3 +36,10 @@ def test_a_wrong_result_fails_its_row(rows):
     work = _family.WORKS[0]
     status, (row,) = rows([work._replace(ours=lambda a, b: 1.001 * work.ours(a, b))], [])
     assert status == 1 and "WrongResult" in row["failure"]
+
+
+def test_the_report_is_plotted(rows, tmp_path):
+    pytest.importorskip("matplotlib")
+    rows(_family.WORKS[:1], [])
+    main(["bench", "--plot", str(tmp_path / "report.json"), str(tmp_path / "plot.svg")])
+    assert "lstsq" in (tmp_path / "plot.svg").read_text()

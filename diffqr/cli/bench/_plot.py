@@ -12,7 +12,7 @@ _SERIES = (
     ("call_ms", "diffqr, through {framework}", "o", "#0072b2"),
     ("alike_ms", "diffqr, through the fastest peer", "+", "black"),
 )
-_TITLES = {"qr": "qr", "pullback": "qr, forward and backward", "geqrf": "geqrf"}
+_TITLES = {"pullback": "qr, forward and backward"}
 
 
 def plot(report: Report, path: Path) -> None:
@@ -40,7 +40,7 @@ def plot(report: Report, path: Path) -> None:
                 times = [row[key] for row in timed]
                 points = panel.scatter(times, places, s=22, marker=marker, color=colour)
                 legend[name.format_map(report)] = points
-        panel.set(title=_TITLES[op], xscale="log", xlabel="whole call, ms", axisbelow=True)
+        panel.set(title=_TITLES.get(op, op), xscale="log", xlabel="whole call, ms", axisbelow=True)
         panel.grid(color="0.9")
     panels[0].set_yticks(range(len(problems)), problems, fontsize=8)
     panels[0].set_ylim(len(problems) - 0.5, -0.5)

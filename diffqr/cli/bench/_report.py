@@ -62,9 +62,9 @@ def verdict(holds: bool) -> str:
     return "ok" if holds else "MISS"
 
 
-def _versions(harness: Setting) -> dict[str, str]:
+def _versions(setting: Setting) -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for name in (harness.device.name, *harness.peers):
+    for name in (setting.device.name, *setting.peers):
         versions[name] = str(sys.modules[name].__version__)
     for name in ("diffqr", "cuda-core", "cuda-bindings"):
         for distribution in importlib.metadata.distributions(name=name):
@@ -132,7 +132,7 @@ def _earlier_rows(report: Report, path: Path) -> list[Row]:
 def run_suite(
     suite: str,
     cases: Iterable[Case],
-    harness: Setting,
+    setting: Setting,
     *,
     path: Path | None = None,
     resume: bool = False,
@@ -142,16 +142,16 @@ def run_suite(
 
     With `resume`, the rows that `path` holds are kept, and only its failures are tried again.
     """
-    start, device, widths = time.perf_counter(), harness.device, _widths(suite)
-    if not harness.peers:
+    start, device, widths = time.perf_counter(), setting.device, _widths(suite)
+    if not setting.peers:
         hidden = ("torch_ms", "jax_ms", "cupy_ms", "alike_ms", "speedup")
         widths = {key: width for key, width in widths.items() if key not in hidden}
     report: Report = {
         "suite": suite,
         "card": device.card,
         "framework": device.name,
-        "versions": _versions(harness),
-        "rates": harness.rates,
+        "versions": _versions(setting),
+        "rates": setting.rates,
     }
     rows = report["rows"] = _earlier_rows(report, path) if resume and path and path.exists() else []
     pending = [c for c in cases if not any(c.label.items() <= row.items() for row in rows)]

@@ -10,6 +10,7 @@ import numpy as np
 import diffqr
 from diffqr.cli._frameworks import Framework, Function, median_ms, to_numpy
 from diffqr.cli._table import Row
+from diffqr.cli.bench._checks import WrongResult
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._report import Case, verdict
 
@@ -45,7 +46,7 @@ def _measure(harness: Harness, framework: Framework) -> Row:
     y, v = map(framework.put, drawn)
     expected = to_numpy(drawn[0][-2:]) * to_numpy(drawn[1]).conj()
     if not np.allclose(to_numpy(_product(y, v)[-2:]), expected, rtol=1e-5):
-        raise ArithmeticError("the product differs from y * conj(v)")
+        raise WrongResult("the product differs from y * conj(v)")
     copy_ms, product_ms = _queued_ms(framework, _copy, y), _queued_ms(framework, _product, y, v)
     ratio = product_ms / copy_ms
     times = {"copy_ms": copy_ms, "product_ms": product_ms, "ratio": ratio}
