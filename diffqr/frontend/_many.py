@@ -24,6 +24,7 @@ def _group(operands: Operands, mode: str) -> tuple[Any, ...]:
     if backend.split_axes(x):  # stacking would move its blocks
         return (id(operands),)
     m, n = x.shape[-2:]
+    # Dynamo in torch 2.9 cannot put the adapter itself in a dict's key.
     kind = id(backend), str(backend.location(x)), x.dtype, operands.dtype
     if x.ndim > 2 or min(m, n) == 0 or max(m, n) > _SIZES[-1]:
         return *kind, "shape", tuple(x.shape)
