@@ -9,6 +9,8 @@ from typing import Any
 from diffqr import core
 from diffqr.ops import Arrays, Op, Options, Shape
 
+_REMEDY = "Move the arrays to a CUDA device, or use use_core('auto')."
+
 _warned = threading.Lock()  # taken, and never released, by the one call that warns
 _unavailable: set[tuple[int, object]] = set()
 
@@ -18,7 +20,7 @@ def refuse_core(op: Op, where: str, route: str) -> None:
     if route == "always" and op.plan is not None:
         raise core.CoreUnavailable(
             f"{op.plan}: use_core('always') is set, but the core does not run on {where}. "
-            "Move the arrays to a CUDA device, or use use_core('auto')."
+            + _REMEDY
         )
 
 
@@ -54,7 +56,10 @@ def choose_target(
                 return None
             target = core.host_target()
         elif target.recipes and op.plan not in target.recipes:
-            refuse_core(op, platform, route)
+            raise core.CoreUnavailable(
+                f"{op.plan}: use_core('always') is set, but this op has no kernel for the CPU. "
+                + _REMEDY
+            )
         if connect is not None:
             connect(platform)
     except core.CoreUnavailable as error:

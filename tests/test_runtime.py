@@ -60,8 +60,9 @@ def test_jax_reads_what_an_unfinished_program_writes(lib):
     assert_close(lib.to_numpy(diffqr.qr(x).R), lapack_qr(a)[1])
 
 
-# Capture fails if anything waits for the device. The second shape needs a workspace and cuBLAS.
-CAPTURED = pytest.mark.parametrize("shape", [SHAPE, (2, 300, 260)], ids=str)
+# Capture fails if anything waits for the device. The second shape needs a workspace, and the
+# third a second stream.
+CAPTURED = pytest.mark.parametrize("shape", [SHAPE, (2, 300, 260), (2, 4000, 1400)], ids=str)
 
 
 @pytest.mark.libraries("torch-cuda")

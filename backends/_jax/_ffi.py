@@ -35,6 +35,14 @@ def register_handler(platform: str) -> None:
     jax.ffi.register_ffi_target_as_batch_partitionable(_TARGET)
 
 
+def first_gpu() -> int:
+    """The CUDA index of this process's first GPU, which stands for all while a call is lowered."""
+    try:
+        return jax.local_devices(backend="cuda")[0].local_hardware_id or 0
+    except RuntimeError:  # the program is for another machine
+        return 0
+
+
 def _factor_name(index: int) -> str:
     """As Shardy spells them: i to z, and then z_1 onwards."""
     return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"

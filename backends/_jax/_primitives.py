@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 from jax.sharding import auto_axes, use_abstract_mesh
 
 from diffqr import core
-from diffqr.backends._jax._ffi import lower_to_core, register_handler
+from diffqr.backends._jax._ffi import first_gpu, lower_to_core, register_handler
 from diffqr.backends._launch import choose_target, inner_route, plan_options, pushforward_route
 from diffqr.backends._masks import merge, pick
 from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape
@@ -194,7 +194,8 @@ def _lower_value(platform: str, ctx: Any, *operands: Any, step: Call) -> Any:
     # An exported program may run where diffqr is not installed, and its shapes may be symbolic.
     exporting = ctx.module_context.lowering_parameters.for_export
     route = "never" if exporting and step.route == "auto" else step.route
-    target = choose_target(op, tuple(ctx.avals_in), platform, 0, route, register_handler)
+    index = first_gpu() if platform == "cuda" else 0
+    target = choose_target(op, tuple(ctx.avals_in), platform, index, route, register_handler)
     if target is None:
         formula = functools.partial(step.formula, route=inner_route(platform, route))
         return mlir.lower_fun(formula, multiple_results=True)(ctx, *operands)

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <stdexcept>
+#include <utility>
 
 namespace diffqr {
 namespace {
@@ -33,6 +34,9 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 constexpr int kClusterDimension = 4, kMaxDynamicSharedBytes = 8, kRelaxedCapture = 2;
+constexpr unsigned kNonBlockingStream = 1, kUntimedEvent = 2;
+constexpr uintptr_t kPerThreadStream = 2;  // one handle for many streams
+constexpr size_t kMostCompanions = 256;
 
 struct Driver {
   int (*init)(unsigned);
@@ -48,6 +52,11 @@ struct Driver {
   int (*get_function)(void**, void*, const char*);
   int (*set_attribute)(void*, int, int);
   int (*launch)(const LaunchConfig*, void*, void**, void**);
+  int (*get_priorities)(int*, int*);
+  int (*create_stream)(void**, unsigned, int);
+  int (*create_event)(void**, unsigned);
+  int (*record_event)(void*, void*);
+  int (*wait_event)(void*, void*, unsigned);
 
   Driver() {
     const Library library("libcuda.so.1");
@@ -64,6 +73,11 @@ struct Driver {
     library.bind(get_function, "cuModuleGetFunction");
     library.bind(set_attribute, "cuFuncSetAttribute");
     library.bind(launch, "cuLaunchKernelEx");
+    library.bind(get_priorities, "cuCtxGetStreamPriorityRange");
+    library.bind(create_stream, "cuStreamCreateWithPriority");
+    library.bind(create_event, "cuEventCreate");
+    library.bind(record_event, "cuEventRecord");
+    library.bind(wait_event, "cuStreamWaitEvent");
   }
 };
 
@@ -84,6 +98,11 @@ void check_blas(int status, const char* action) {
   if (status == 0) return;
   throw std::runtime_error(std::string("cuBLAS failed to ") + action + ": status " +
                            std::to_string(status));
+}
+
+void order_streams(void* first, void* event, void* second) {
+  check(driver().record_event(event, first), "mark a stream");
+  check(driver().wait_event(second, event, 0), "order two streams");
 }
 
 }  // namespace
@@ -116,6 +135,45 @@ void Gpu::launch(void* kernel, const Grid& grid, void* arguments, void* stream) 
       {grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream, &cluster,
       grid.cluster > 1};
   check(driver().launch(&config, kernel, &arguments, nullptr), "launch a kernel");
+}
+
+const Companion* Gpu::companion(void* stream) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (const auto known = companions_.find(stream); known != companions_.end()) {
+    return &known->second;
+  }
+  if (reinterpret_cast<uintptr_t>(stream) == kPerThreadStream) return nullptr;
+  if (companions_.size() >= kMostCompanions) return nullptr;
+  const Setup setup(this);
+  Companion made;
+  int lowest, highest;
+  check(driver().get_priorities(&lowest, &highest), "read the priorities of streams");
+  check(driver().create_stream(&made.stream, kNonBlockingStream, highest), "create a stream");
+  check(driver().create_event(&made.forked, kUntimedEvent), "create an event");
+  check(driver().create_event(&made.finished, kUntimedEvent), "create an event");
+  return &companions_.emplace(stream, made).first->second;
+}
+
+void* Fork::open() {
+  join();
+  const Companion* companion = gpu_ ? gpu_->companion(stream_) : nullptr;
+  if (!companion) return stream_;
+  order_streams(stream_, companion->forked, companion->stream);
+  open_ = companion;
+  return companion->stream;
+}
+
+void Fork::join() {
+  if (const Companion* companion = std::exchange(open_, nullptr)) {
+    order_streams(companion->stream, companion->finished, stream_);
+  }
+}
+
+Fork::~Fork() {
+  try {
+    join();
+  } catch (const std::runtime_error&) {  // the error that is ending the scope says more
+  }
 }
 
 Gpu::Current::Current(const Gpu* gpu) {

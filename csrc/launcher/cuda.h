@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <mutex>
 #include <string>
+#include <unordered_map>
 
 namespace diffqr {
 
@@ -12,6 +13,11 @@ enum class Dtype { kFloat32, kFloat64, kComplex64, kComplex128 };
 
 struct Grid {
   unsigned blocks, threads, shared_bytes, cluster;
+};
+
+// An urgent stream that serves one of the caller's, and an event for each direction between them.
+struct Companion {
+  void *stream, *forked, *finished;
 };
 
 // One GPU, through its primary context, which torch, CuPy and JAX all use.
@@ -23,6 +29,8 @@ class Gpu {
   // Loads a compiled module for good, and returns its kernel of that name.
   void* load(const std::string& image, const char* name, int shared_bytes) const;
   void launch(void* kernel, const Grid& grid, void* arguments, void* stream) const;
+  // Null if `stream` gets none. No two streams share one, since a capture would take it along.
+  const Companion* companion(void* stream);
 
   // Makes the GPU's context current for a scope. A thread may have another one, or none.
   class Current {
@@ -51,6 +59,24 @@ class Gpu {
  private:
   int index_, device_ = 0;
   void* context_ = nullptr;
+  std::mutex mutex_;
+  std::unordered_map<void*, Companion> companions_;  // never destroyed, as a capture may hold one
+};
+
+// Lets work run beside the caller's stream, until `join` or the end of the scope.
+class Fork {
+ public:
+  Fork(Gpu* gpu, void* stream) : gpu_(gpu), stream_(stream) {}
+  Fork(const Fork&) = delete;
+  ~Fork();
+  // A stream that follows what the caller's holds so far. It may be the caller's itself.
+  void* open();
+  void join();
+
+ private:
+  Gpu* gpu_;
+  void* stream_;
+  const Companion* open_ = nullptr;
 };
 
 // The arguments of a GEMM step: C = alpha op(A) op(B) + beta C, column-major and strided.

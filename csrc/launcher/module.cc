@@ -22,7 +22,7 @@ using namespace diffqr;
 namespace {
 
 using Numbers = std::vector<int64_t>;
-using StepFields = std::tuple<Step::Kind, uintptr_t, std::array<unsigned, 4>, nb::bytes,
+using StepFields = std::tuple<Step::Kind, Step::Lane, uintptr_t, std::array<unsigned, 4>, nb::bytes,
                               std::vector<std::pair<size_t, size_t>>>;
 
 // Releases the GIL for a scope.
@@ -58,10 +58,10 @@ Plan make_plan(const GpuHandle* gpu, const BlasHandle* blas, Dtype dtype,
     if (shape.size() != strides.size()) throw nb::value_error("an axis has no stride");
     plan.operands.push_back({shape, strides});
   }
-  for (const auto& [kind, function, grid, bytes, pointers] : steps) {
+  for (const auto& [kind, lane, function, grid, bytes, pointers] : steps) {
     std::vector<uint64_t> words(bytes.size() / sizeof(uint64_t));
     std::memcpy(words.data(), bytes.data(), words.size() * sizeof(uint64_t));
-    plan.steps.push_back({kind, reinterpret_cast<void*>(function),
+    plan.steps.push_back({kind, lane, reinterpret_cast<void*>(function),
                           Grid{grid[0], grid[1], grid[2], grid[3]}, std::move(words), pointers});
   }
   plan.validate();
@@ -104,6 +104,10 @@ NB_MODULE(_launcher, module) {
       .value("kernel", Step::Kind::kKernel)
       .value("host", Step::Kind::kHost)
       .value("gemm", Step::Kind::kGemm);
+  nb::enum_<Step::Lane>(module, "Lane")
+      .value("alone", Step::Lane::kAlone)
+      .value("urgent", Step::Lane::kUrgent)
+      .value("background", Step::Lane::kBackground);
 
   nb::class_<GpuHandle>(module, "Gpu")
       .def(nb::new_([](int index) { return GpuHandle{std::make_shared<Gpu>(index)}; }))

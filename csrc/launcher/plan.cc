@@ -25,11 +25,19 @@ void Plan::validate() const {
   }
 }
 
-void Plan::run(const std::vector<void*>& addresses, void* stream, int threads) const {
+void Plan::run(const std::vector<void*>& addresses, void* caller, int threads) const {
   ++run_count;
   if (steps.empty()) return;
   const Gpu::Current current(gpu.get());
+  Fork fork(gpu.get(), caller);
+  Step::Lane lane = Step::Lane::kAlone;
+  void* stream = caller;
   for (const Step& step : steps) {
+    if (step.lane != lane) {
+      lane = step.lane;
+      if (lane == Step::Lane::kAlone) fork.join();
+      stream = lane == Step::Lane::kUrgent ? fork.open() : caller;
+    }
     uint64_t words[kMostWords];
     std::copy(step.words.begin(), step.words.end(), words);
     for (const auto& [word, operand] : step.pointers) {
@@ -50,6 +58,7 @@ void Plan::run(const std::vector<void*>& addresses, void* stream, int threads) c
         blas->gemm(dtype, arguments, stream);
     }
   }
+  fork.join();
 }
 
 }  // namespace diffqr

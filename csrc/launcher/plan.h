@@ -14,8 +14,11 @@ namespace diffqr {
 // of its operand is added at each run.
 struct Step {
   enum class Kind { kKernel, kHost, kGemm };
+  // A run of urgent steps may overlap the run of background steps that follows it.
+  enum class Lane { kAlone, kUrgent, kBackground };
 
   Kind kind;
+  Lane lane;
   void* function;
   Grid grid;
   std::vector<uint64_t> words;

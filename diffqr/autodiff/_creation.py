@@ -16,18 +16,19 @@ def arrays_in(x: Any) -> list[Array]:
     return [x] if hasattr(x, "shape") and not is_numpy_scalar(x) else []
 
 
-def _has_kind(x: Any, kind: type) -> bool:
+def has_kind(x: Any, kind: type) -> bool:
+    """Whether `x` is of that kind, or holds one that is in nested lists and tuples."""
     if isinstance(x, (list, tuple)):
-        return any(_has_kind(item, kind) for item in x)
+        return any(has_kind(item, kind) for item in x)
     return isinstance(x, kind)
 
 
 def _common_dtype(xp: Any, values: Any) -> Any:
     arrays = arrays_in(values)
     dtype = xp.result_type(*arrays)
-    if _has_kind(values, complex):
+    if has_kind(values, complex):
         return xp.result_type(dtype, xp.complex64)
-    if dtype_kind(dtype) is Kind.EXACT and _has_kind(values, float):
+    if dtype_kind(dtype) is Kind.EXACT and has_kind(values, float):
         return xp.asarray(0.0).dtype
     return dtype
 

@@ -14,32 +14,26 @@ from diffqr.backends._torch import BACKEND
 from diffqr.ops import Arrays
 
 
-def _holds_tensor(x: Any) -> bool:
-    if isinstance(x, (list, tuple)):
-        return any(_holds_tensor(item) for item in x)
-    return isinstance(x, Tensor)
-
-
 def _asarray(obj: Any, /, *args: Any, **options: Any) -> Tensor:
-    if _holds_tensor(obj):
+    if _creation.has_kind(obj, Tensor):
         return _creation.asarray(_XP, obj, *args, **options)
     return compat.asarray(obj, *args, **options)
 
 
 def _full(shape: Any, fill_value: Any, **options: Any) -> Tensor:
-    if _holds_tensor(fill_value):
+    if _creation.has_kind(fill_value, Tensor):
         return _creation.full(_XP, shape, fill_value, **options)
     return compat.full(shape, fill_value, **options)
 
 
 def _full_like(x: Tensor, /, fill_value: Any, **options: Any) -> Tensor:
-    if _holds_tensor(fill_value):
+    if _creation.has_kind(fill_value, Tensor):
         return _creation.full_like(_XP, x, fill_value, **options)
     return torch.full_like(x, fill_value, **options)
 
 
 def _linspace(start: Any, stop: Any, /, num: int, **options: Any) -> Tensor:
-    if _holds_tensor([start, stop]):
+    if _creation.has_kind([start, stop], Tensor):
         return _creation.linspace(_XP, start, stop, num, **options)
     return compat.linspace(start, stop, num, **options)
 

@@ -15,6 +15,8 @@ from .plans import RECIPES
 Shape = tuple[int, ...]
 Options = tuple[tuple[str, Any], ...]
 
+_MOST_SLABS = 8
+
 
 class Layout(NamedTuple):
     """An input as it lies in memory. Strides count elements, and may be zero or negative."""
@@ -58,14 +60,15 @@ def get_plan(
     functions = target.functions(step.kernel for step in program.steps if step.kernel)
     operands = [(x.shape, x.strides) for x in layouts if x is not None]
     steps = []
-    for kernel, blocks, words, pointers in program.steps:
+    for kernel, blocks, words, pointers, side in program.steps:
+        lane = native.Lane[side]
         pointers = [(word, len(operands) if o == WORKSPACE else o) for word, o in pointers]
         if kernel is None:
-            steps.append((native.Kind.gemm, 0, (0, 0, 0, 0), words, pointers))
+            steps.append((native.Kind.gemm, lane, 0, (0, 0, 0, 0), words, pointers))
         else:
             kind = native.Kind.kernel if target.gpu else native.Kind.host
             grid = blocks, kernel.threads, kernel.shared_bytes, kernel.cluster
-            steps.append((kind, functions[kernel], grid, words, pointers))
+            steps.append((kind, lane, functions[kernel], grid, words, pointers))
     workspace = program.workspace and program.workspace + native.workspace_alignment
     return native.Plan(target.gpu, blas, native.Dtype[dtype], operands, workspace, steps)
 
@@ -80,18 +83,18 @@ def write_program(
 ) -> Program:
     """The steps for inputs and outputs with these layouts.
 
-    A batch goes through in parts if its workspace would be too large otherwise.
+    If the workspace would be too large, a batch goes through in parts, and then a matrix in slabs.
     """
     present = [x for x in layouts if x is not None]
     batch_shape = present[0].shape[:-2]
     batch = math.prod(batch_shape)
     largest = max(math.prod(x.shape) for x in present) * ITEM_SIZE[dtype]
-    part = batch
-    while True:
-        program = Program(limits, dtype, batch)
-        if batch == 0:
-            return program
-        operands = iter(range(len(present)))
+    if batch == 0:
+        return Program(limits, dtype, 0)
+
+    def attempt(part: int, slabs: int) -> tuple[Program, bool]:
+        """The program, and whether its workspace is within the bound."""
+        program, operands = Program(limits, dtype, batch, slabs), iter(range(len(present)))
         views = [
             x and _view(program, next(operands), x, len(batch_shape), recipes["gather"])
             for x in layouts
@@ -103,9 +106,19 @@ def write_program(
                 recipes[name](
                     program, *(v and v.from_matrix(first) for v in views), **dict(options)
                 )
-        if program.workspace <= budget or part == 1:
-            return program
+        return program, program.workspace <= budget
+
+    part = batch
+    program, fits = attempt(part, 1)
+    while not fits and part > 1:
         part = ceil_div(part, 2)
+        program, fits = attempt(part, 1)
+    while not fits and program.slabs < _MOST_SLABS:
+        smaller, fits = attempt(1, 2 * program.slabs)
+        if smaller.workspace >= program.workspace:
+            break
+        program = smaller
+    return program
 
 
 def _view(

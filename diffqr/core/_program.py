@@ -2,7 +2,7 @@
 
 import contextlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ._kernel import ITEM_SIZE, Kernel
@@ -28,6 +28,7 @@ class Step(NamedTuple):
     blocks: int
     words: bytes
     pointers: list[tuple[int, int]]  # (word, operand)
+    lane: str  # "alone", or a side of `Program.overlap`: "urgent" or "background"
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -43,14 +44,15 @@ def power_of_two(least: int) -> int:
 
 
 class Program:
-    """Steps for `batch` matrices of one dtype."""
+    """Steps for `batch` matrices of one dtype. To save workspace, QR cuts a tall one in `slabs`."""
 
-    def __init__(self, limits: Limits, dtype: str, batch: int) -> None:
-        self.limits, self.dtype, self.batch = limits, dtype, batch
+    def __init__(self, limits: Limits, dtype: str, batch: int, slabs: int = 1) -> None:
+        self.limits, self.dtype, self.batch, self.slabs = limits, dtype, batch, slabs
         self.item_size = ITEM_SIZE[dtype]
         self.steps: list[Step] = []
         self.workspace = 0  # bytes, at the peak
         self._used = 0
+        self._lane = "alone"
 
     def reserve(self, size: int) -> int:
         """Take `size` elements of workspace, and return their offset."""
@@ -73,6 +75,17 @@ class Program:
         yield
         self._used = used
 
+    def overlap(self, urgent: Callable[[], None], background: Callable[[], None]) -> None:
+        """Add two runs of steps that may run at once. Neither may write what the other uses."""
+        assert self._lane == "alone"
+        with self.scope():
+            peak, self.workspace, self._lane = self.workspace, self._used, "urgent"
+            urgent()
+            # All scratch of the first run stays taken during the second.
+            self._used, self._lane = self.workspace, "background"
+            background()
+            self.workspace, self._lane = max(peak, self.workspace), "alone"
+
     def launch(self, kernel: Kernel | None, blocks: int, *arguments: Argument) -> None:
         """Add a step. Arguments follow the kernel's `Args`; None is an absent view."""
         if blocks > _MOST_BLOCKS:
@@ -93,4 +106,5 @@ class Program:
                     words += [*strides, v.conjugated and "complex" in self.dtype]
         if blocks:
             layout = "".join("d" if isinstance(word, float) else "q" for word in words)
-            self.steps.append(Step(kernel, blocks, struct.pack(layout, *words), pointers))
+            packed = struct.pack(layout, *words)
+            self.steps.append(Step(kernel, blocks, packed, pointers, self._lane))

@@ -12,7 +12,7 @@ from diffqr.core._cuda import CudaTarget
 from tests.core.machines import DTYPES
 
 ON_CHIP = [(5, 7, 5), (3, 15, 15), (2, 30, 30), (1, 18, 70), (1, 75, 70), (1, 300, 4)]
-LARGE = [(1, 140, 133), (1, 1100, 35), (1, 9001, 3)]
+LARGE = [(1, 140, 133), (1, 290, 270), (1, 1100, 35), (1, 9001, 3)]
 
 
 def run_plan(xp, target, name, inputs, shapes, **options):
@@ -84,7 +84,7 @@ def main(dtypes):
     cramped = CudaTarget(0)
     cramped.limits = cramped.limits._replace(
         multiprocessors=1, cluster=1, tile_bytes=2**15, panel=32, double_panels=128, blas_work=2**19
-    )
+    )._replace(overlap_work=1)
     for dtype in dtypes:
         for target, task, shape in tasks(core.get_target("cuda"), cramped):
             start = time.perf_counter()

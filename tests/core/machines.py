@@ -19,9 +19,8 @@ GUARD = 64  # elements of NaN on either side of each operand
 def toy_limits(dtype):
     """A chip so small that matrices of a few dozen rows reach every algorithm."""
     tile_bytes = 256 * np.dtype(dtype).itemsize
-    return core.Limits(
-        4, 99 * 1024, cluster=2, tile_bytes=tile_bytes, panel=8, double_panels=24, blas_work=2**13
-    )
+    thresholds = {"double_panels": 24, "blas_work": 2**13, "overlap_work": 2**10}
+    return core.Limits(4, 99 * 1024, cluster=2, tile_bytes=tile_bytes, panel=8, **thresholds)
 
 
 class Machine:

@@ -1,11 +1,15 @@
 """QR and geqrf of the core, against the accuracy gate and LAPACK."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import scipy.linalg
 
+from diffqr import core
 from diffqr.cli.bench import _accuracy as gate
-from tests.core.machines import DTYPES, assert_close, cases, gaussian, machine, wide
+from tests.core.machines import DTYPES, Machine, assert_close, cases, gaussian, machine, wide
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 
@@ -46,6 +50,38 @@ def test_every_family_passes_the_gate(name, shape, dtype):
         except AssertionError as error:
             failures[family] = str(error).partition("\n")[0]
     assert not failures
+
+
+@pytest.mark.gpu
+def test_panels_that_overlap_the_update_pass_the_gate_on_every_stream(dtype):
+    usual = machine("gpu", dtype)
+    target = copy.copy(usual.target)
+    target.limits = target.limits._replace(overlap_work=1, double_panels=600)
+    eager, cupy = Machine(target, usual.xp), usual.xp
+    families = gate.mixed_batch(np.random.default_rng(0), 700, 590, dtype)
+    for a in np.array_split(families, 3):
+        for matrices in zip(a, *eager.qr(a), strict=True):
+            assert_passes_gate(*matrices)
+
+    a = gaussian((2, 900, 800), dtype)
+    x, expected = cupy.asarray(a), eager.qr(a)
+    assert_passes_gate(a, *expected)
+    problem = (core.Layout.dense(a.shape),), tuple(y.shape for y in expected)
+    plan = core.get_plan(target, "qr", dtype, *problem, (("mode", "reduced"), ("positive", False)))
+
+    def factor(stream):
+        with stream:
+            outputs = [cupy.empty(y.shape, dtype) for y in expected]
+            tensors = [x, *outputs, cupy.empty(plan.workspace, "uint8")]
+            plan.run([y.__dlpack__(stream=-1) for y in tensors], stream.ptr)
+            return [y.get() for y in outputs]
+
+    own = [cupy.cuda.Stream(non_blocking=True) for _ in range(4)]
+    streams = [*own, cupy.cuda.Stream.null, cupy.cuda.Stream.ptds]
+    with ThreadPoolExecutor(8) as pool:  # some threads share a stream
+        for results in pool.map(factor, 3 * streams):
+            for result, wanted in zip(results, expected, strict=True):
+                np.testing.assert_array_equal(result, wanted)
 
 
 @pytest.mark.parametrize(("name", "shape"), EVERY_PATH)

@@ -1,5 +1,7 @@
 """Plans for problems too large to run here: their addresses, workspace and kernels."""
 
+import copy
+import itertools
 import math
 import struct
 
@@ -9,8 +11,8 @@ import pytest
 from diffqr import core
 from diffqr.core._planner import write_program
 from diffqr.core._precompile import every_kernel
-from diffqr.core._program import WORKSPACE
-from tests.core.machines import DTYPES, Machine, gaussian, machine, toy_limits
+from diffqr.core._program import WORKSPACE, Program
+from tests.core.machines import DTYPES, Machine, assert_close, gaussian, machine, toy_limits, wide
 from tests.emulator import HOPPER, Emulator
 
 CONSUMER = core.Limits(multiprocessors=46, shared_bytes=99 * 1024, cluster=1)
@@ -95,6 +97,68 @@ def test_a_batch_in_parts_gives_the_same_factors():
     assert steps[1] > steps[0]
     for expected, result in zip(whole.qr(a), frugal.qr(a), strict=True):
         np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(2**22, 65), (300000, 70), (2**20, 200), (40000, 2100)], ids=str)
+def test_one_tall_matrix_keeps_the_bound_on_the_workspace(shape, dtype):
+    bound = math.prod(shape) * np.dtype(dtype).itemsize + 64 * 2**20
+    for op in "qr", "geqrf", "qr_pullback":
+        assert program(op, 1, *shape, dtype)[0].workspace <= bound
+
+
+@pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("name", ["toy", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_matrix_in_slabs_gives_lapacks_factors(name, dtype, positive):
+    usual = machine(name, dtype)
+    target = copy.copy(usual.target)
+    target.limits = target.limits._replace(spare_workspace=0)
+    frugal, a = (
+        Machine(target, usual.xp),
+        gaussian((1, 401, 11) if name == "toy" else (1, 9001, 70), dtype),
+    )
+    assert program("qr", *a.shape, dtype, target.limits)[0].slabs > 1
+    q, r = np.linalg.qr(wide(a))
+    signs = np.sign(np.linalg.diagonal(r).real)[..., None] if positive else np.ones((1, 1, 1))
+    for result, expected in zip(
+        frugal.qr(a, positive=positive), (q * signs.mT, signs * r), strict=True
+    ):
+        assert_close(result, expected, 32)
+    assert_close(frugal.qr(a, mode="r", positive=positive)[0], signs * r, 32)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("shape", [(1, 61, 50), (1, 90, 23), (1, 30, 47)], ids=str)
+def test_overlapped_steps_give_the_same_bits_in_either_order(shape, dtype, monkeypatch):
+    a, overlap, turned = gaussian(shape, dtype), Program.overlap, []
+    expected = machine("toy", dtype).qr(a)
+
+    def shuffled(self, urgent, background):
+        """The steps of both runs in turns, the background first."""
+        first = len(self.steps)
+        overlap(self, urgent, background)
+        runs = [[s for s in self.steps[first:] if s.lane == x] for x in ("background", "urgent")]
+        self.steps[first:] = [s for pair in itertools.zip_longest(*runs) for s in pair if s]
+        turned.append(all(runs))
+
+    monkeypatch.setattr(Program, "overlap", shuffled)
+    results = Machine(copy.copy(machine("toy", dtype).target), np).qr(a)
+    assert any(turned)
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
+def test_overlapped_runs_share_no_scratch():
+    plan, offsets = Program(HOPPER, "float32", 1), []
+
+    def run():
+        with plan.scope():
+            offsets.append(plan.reserve(1024))
+
+    plan.overlap(run, run)
+    run()
+    assert (offsets, plan.workspace) == ([0, 1024, 0], 8192)
 
 
 def test_products_need_no_cublas():

@@ -89,7 +89,8 @@ def bare(state: Any) -> Any:
 
 def bind(primitive: Primitive, states: list[Any], args: Any, kwargs: Any) -> Any:
     """Evaluate `primitive`, and record it on every open tape that an operand belongs to."""
-    tape, slots, values = None, [], []
+    tape, values = None, []
+    slots: list[Slot | None] = []
     for state in states:
         if type(state) is not Tracer:
             slots.append(None)

@@ -10,6 +10,7 @@ import numpy as np
 import diffqr
 from diffqr.cli._frameworks import Framework, Function
 from diffqr.cli._table import Row
+from diffqr.cli.bench._checks import WrongResult
 from diffqr.cli.bench._devices import Device
 from diffqr.cli.bench._problem import Problem
 from diffqr.cli.bench._report import Case, verdict
@@ -54,7 +55,7 @@ def _times(framework: Framework, loss: Function, by_hand: Function, x: Any) -> t
     automatic, xp = diffqr.value_and_grad(loss), array_api_compat.array_namespace(x)
     expected, found = by_hand(x)[1], automatic(x)[1]
     if not xp.max(xp.abs(found - expected)) <= 1e-4 * xp.max(xp.abs(expected)):
-        raise ArithmeticError("the gradient differs from the one found by hand")
+        raise WrongResult("the gradient differs from the one found by hand")
     # In turns, so that a change in the machine's load meets both.
     rounds = [[framework.call_ms(f, [x]) for f in (by_hand, automatic)] for _ in range(_ROUNDS)]
     hand, grad = np.median(rounds, axis=0).tolist()
