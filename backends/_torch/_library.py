@@ -1,5 +1,7 @@
 """torch as a backend: its dtypes, its dense routines, and every op registered with it."""
 
+import threading
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +21,19 @@ _MATMUL_SETTINGS: dict[str, Any] = {
     "cuda": torch.backends.cuda.matmul,
     "cpu": torch.backends.mkldnn.matmul,  # type: ignore[attr-defined]
 }
+
+
+_linalg_lock, _linalg_loaded = threading.Lock(), threading.Event()
+
+
+def _linalg(routine: Callable[..., Any], x: Tensor, *args: Any, **options: Any) -> Any:
+    """Call a routine. The first on CUDA loads a library, and fails if two do so at once."""
+    if not x.is_cuda or _linalg_loaded.is_set() or type(x) is not Tensor:
+        return routine(x, *args, **options)
+    with _linalg_lock:
+        result = routine(x, *args, **options)
+        _linalg_loaded.set()
+    return result
 
 
 def _exact_dtype(x: Tensor) -> torch.dtype:
@@ -90,11 +105,11 @@ class TorchBackend(Backend):
         return type(x) is Tensor and x.is_cpu
 
     def qr(self, x: Tensor, mode: str) -> Arrays:
-        q, r = torch.linalg.qr(x, mode=mode)
+        q, r = _linalg(torch.linalg.qr, x, mode=mode)
         return (r,) if mode == "r" else (q, r)
 
     def geqrf(self, x: Tensor) -> Arrays:
-        return tuple(torch.geqrf(x))
+        return tuple(_linalg(torch.geqrf, x))
 
     def solve_triangular(self, t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
         return _substitute(t, b, upper=upper, left=True, unitriangular=unit_diagonal)
@@ -107,7 +122,7 @@ class TorchBackend(Backend):
 
 def _substitute(t: Tensor, b: Tensor, **options: bool) -> Tensor:
     dtype = _exact_dtype(t)
-    return torch.linalg.solve_triangular(t.to(dtype), b.to(dtype), **options).to(t.dtype)
+    return _linalg(torch.linalg.solve_triangular, t.to(dtype), b.to(dtype), **options).to(t.dtype)
 
 
 def _conj(x: Tensor) -> Tensor:

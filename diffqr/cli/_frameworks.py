@@ -18,6 +18,7 @@ DTYPES = ("float32", "float64", "complex64", "complex128")
 Function = Callable[..., Any]
 
 _BUDGET_SECONDS = 0.05  # for the repeats of one measurement
+_ROUNDS = 7
 
 
 def median_ms(measure: Callable[[], float], *, least: int = 3) -> float:
@@ -73,12 +74,7 @@ class Framework:
         qr = self.xp.linalg.qr
         return {"qr": qr, "geqrf": functools.partial(qr, mode="raw")}.get(op)
 
-    def call_ms(self, f: Function, args: Sequence[Any], *, brief: bool = False) -> float:
-        """The time of a whole call, until its result is ready.
-
-        The first call warms up. If `brief`, a call of over 50 ms is timed only once more, and one
-        of over a second, which warming up hardly changes, is itself the result.
-        """
+    def _timer(self, f: Function, args: Sequence[Any]) -> Callable[[], float]:
         f = self.prepare(f, args)
 
         def once() -> float:
@@ -86,6 +82,21 @@ class Framework:
             self.wait(f(*args))
             return (time.perf_counter() - start) * 1e3
 
+        return once
+
+    def in_turns_ms(self, fs: Sequence[Function], args: Sequence[Any]) -> list[float]:
+        """`call_ms` of each function, in rounds, so that a change in load meets them all."""
+        timers = [self._timer(f, args) for f in fs]
+        rounds = [[median_ms(timer) for timer in timers] for _ in range(_ROUNDS)]
+        return np.median(rounds, axis=0).tolist()
+
+    def call_ms(self, f: Function, args: Sequence[Any], *, brief: bool = False) -> float:
+        """The time of a whole call, until its result is ready.
+
+        The first call warms up. If `brief`, a call of over 50 ms is timed only once more, and one
+        of over a second, which warming up hardly changes, is itself the result.
+        """
+        once = self._timer(f, args)
         first = once()
         if brief and first > 50:
             return first if first > 1e3 else median_ms(once, least=1)

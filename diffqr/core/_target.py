@@ -43,7 +43,7 @@ class Limits(NamedTuple):
     panel: int = 64  # columns factored in one go; a power of two
     double_panels: int = 2048  # rows and columns from which a block reflector is two panels wide
     blas_work: int = 2**33  # multiply-adds from which a plain double product goes to cuBLAS
-    overlap_work: int = 2**28  # multiply-adds from which an update overlaps the next panel
+    overlap_work: int = 2**25  # multiply-adds from which an update overlaps the next panel
     spare_workspace: int = 64 * 2**20  # bytes that a workspace may have over the input's size
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from diffqr import core
+from diffqr.cli.bench import _accuracy as gate
 from diffqr.core._cuda import CudaTarget
 from diffqr.core._host import HostTarget
 from diffqr.core._target import launcher
@@ -126,3 +127,10 @@ def assert_close(actual, expected, eps_count):
     error = np.abs(actual - expected).max(axis=(-2, -1), initial=0)
     size = np.abs(expected).max(axis=(-2, -1), initial=0)
     assert np.all(error <= eps_count * np.finfo(actual.dtype).eps * size), error / size
+
+
+def assert_passes_gate(a, q, r, mode="reduced"):
+    found = gate.errors(a, q, r)
+    if max(found) > gate.FLOOR:
+        limits = gate.limits(a, mode=mode)
+        assert found[0] <= limits[0] and found[1] <= limits[1], (found, limits)

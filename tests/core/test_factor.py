@@ -9,7 +9,16 @@ import scipy.linalg
 
 from diffqr import core
 from diffqr.cli.bench import _accuracy as gate
-from tests.core.machines import DTYPES, Machine, assert_close, cases, gaussian, machine, wide
+from tests.core.machines import (
+    DTYPES,
+    Machine,
+    assert_close,
+    assert_passes_gate,
+    cases,
+    gaussian,
+    machine,
+    wide,
+)
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 
@@ -25,13 +34,6 @@ EVERY_PATH = cases(
     gpu=[*ON_CHIP, *LARGER, (20, 700)],
     sm_86=[(1500, 150)],
 )
-
-
-def assert_passes_gate(a, q, r, mode="reduced"):
-    found = gate.errors(a, q, r)
-    if max(found) > gate.FLOOR:
-        limits = gate.limits(a, mode=mode)
-        assert found[0] <= limits[0] and found[1] <= limits[1], (found, limits)
 
 
 def lapack_geqrf(a):

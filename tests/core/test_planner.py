@@ -9,10 +9,20 @@ import numpy as np
 import pytest
 
 from diffqr import core
+from diffqr.cli.bench import _accuracy as gate
 from diffqr.core._planner import write_program
 from diffqr.core._precompile import every_kernel
 from diffqr.core._program import WORKSPACE, Program
-from tests.core.machines import DTYPES, Machine, assert_close, gaussian, machine, toy_limits, wide
+from tests.core.machines import (
+    DTYPES,
+    Machine,
+    assert_close,
+    assert_passes_gate,
+    gaussian,
+    machine,
+    toy_limits,
+    wide,
+)
 from tests.emulator import HOPPER, Emulator
 
 CONSUMER = core.Limits(multiprocessors=46, shared_bytes=99 * 1024, cluster=1)
@@ -121,10 +131,11 @@ def test_a_matrix_in_slabs_gives_lapacks_factors(name, dtype, positive):
     assert program("qr", *a.shape, dtype, target.limits)[0].slabs > 1
     q, r = np.linalg.qr(wide(a))
     signs = np.sign(np.linalg.diagonal(r).real)[..., None] if positive else np.ones((1, 1, 1))
-    for result, expected in zip(
-        frugal.qr(a, positive=positive), (q * signs.mT, signs * r), strict=True
-    ):
-        assert_close(result, expected, 32)
+    found_q, found_r = frugal.qr(a, positive=positive)
+    assert np.abs(found_q - q * signs.mT).max() <= 16 * np.finfo(dtype).eps  # of unit columns
+    assert_close(found_r, signs * r, 32)
+    for x in gate.mixed_batch(np.random.default_rng(0), *a.shape[1:], dtype)[:, None]:
+        assert_passes_gate(x, *frugal.qr(x, positive=positive))
     assert_close(frugal.qr(a, mode="r", positive=positive)[0], signs * r, 32)
 
 

@@ -17,7 +17,6 @@ from diffqr.cli.bench._report import Case, verdict
 
 PROBLEM = Problem(4096, 32, 32)
 STEPS = 300  # of three operations each
-_ROUNDS = 7
 _MUST_US = 15.0
 _MUST_RATIO = 1.3
 
@@ -56,9 +55,7 @@ def _times(framework: Framework, loss: Function, by_hand: Function, x: Any) -> t
     expected, found = by_hand(x)[1], automatic(x)[1]
     if not xp.max(xp.abs(found - expected)) <= 1e-4 * xp.max(xp.abs(expected)):
         raise WrongResult("the gradient differs from the one found by hand")
-    # In turns, so that a change in the machine's load meets both.
-    rounds = [[framework.call_ms(f, [x]) for f in (by_hand, automatic)] for _ in range(_ROUNDS)]
-    hand, grad = np.median(rounds, axis=0).tolist()
+    hand, grad = framework.in_turns_ms([by_hand, automatic], [x])
     return hand, grad
 
 

@@ -19,6 +19,7 @@ Caller = Callable[[Framework], Any]
 """The function that does some work in a framework, or None if it has none."""
 
 _MOST_CALLS = 64  # in one graph
+_BRIEF_MS = 0.5  # the host's load sways a shorter call, so its contenders take turns
 
 
 def function(op: str) -> Function:
@@ -117,7 +118,10 @@ class Harness:
             return {"call_ms": call_ms}
         key = min(times, key=times.__getitem__)
         peer, alike_ms = self.peers[key.removesuffix("_ms")], call_ms
-        if peer.name != self.device.name:
+        if times[key] < _BRIEF_MS:
+            contenders = [ours(peer), theirs(peer)]
+            alike_ms, times[key] = peer.in_turns_ms(contenders, [peer.put(x) for x in args])
+        elif peer.name != self.device.name:
             alike_ms = peer.call_ms(ours(peer), [peer.put(x) for x in args])
         return {"call_ms": call_ms, **times, "alike_ms": alike_ms, "speedup": times[key] / alike_ms}
 

@@ -11,6 +11,7 @@ from ..steps.householder import Output
 from .panel import factor_panel, is_panel
 from .reflectors import Block, reflect
 
+_NARROW = 32  # columns up to which reflecting them all beats a product with Q
 _LEAST_SLAB = 8  # rows for each column
 _FEW = 16  # multiprocessors for each matrix, from which panels alone leave most of them idle
 
@@ -36,12 +37,12 @@ def qr(program: Program, x: View, *outputs: View, mode: str, positive: bool) -> 
     if x.empty:
         if q:
             maps.identity(program, q)
-    elif is_panel(program, x, q_columns):
-        factor_panel(program, x, r=r, out=q, output=Output.Q, positive=positive)
-    elif n >= 2 * m and householder.fits(program, m, m):
+    elif n >= 2 * m and n > _NARROW and householder.fits(program, m, m):
         q = q or program.scratch(m, m)
         householder.launch(program, x[:, :m], r=r[:, :m], out=q, positive=positive)
         gemm.multiply(program, r[:, m:], q.H, x[:, m:])
+    elif is_panel(program, x, q_columns):
+        factor_panel(program, x, r=r, out=q, output=Output.Q, positive=positive)
     elif program.slabs > 1 and q_columns <= n and m >= _LEAST_SLAB * program.slabs * n:
         _by_slabs(program, x, q, r, positive)
     else:

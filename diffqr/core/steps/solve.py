@@ -9,12 +9,16 @@ from .._view import View
 
 # For each size of triangle: threads down and across, and the rows of one thread. Tuned on an H100.
 _TEAMS = {8: (2, 4, 4), 16: (4, 4, 4), 32: (8, 8, 4), 64: (32, 8, 2)}
+# A thread can hold a whole row of up to these many entries and bytes. That needs no shuffle, and
+# pays unless neighbouring threads would then read far apart.
+_WHOLE_ROW, _WHOLE_ROW_BYTES = 32, 256
 
 
-def _choose(dtype: str, n: int) -> tuple[Kernel, int]:
+def _choose(dtype: str, n: int, whole_rows: bool) -> tuple[Kernel, int]:
     """The kernel, and the rows that one of its teams solves."""
     size = next(size for size in _TEAMS if size >= n)
-    tr, tc, rm = _TEAMS[size]
+    fits = size <= _WHOLE_ROW and size * ITEM_SIZE[dtype] <= _WHOLE_ROW_BYTES
+    tr, tc, rm = (size, 1, 1) if whole_rows and fits else _TEAMS[size]
     threads = max(tr * tc, 64)
     teams = threads // (tr * tc)
     name = instance("Solve", dtype, tr, rm, tc, size // tc, threads)
@@ -23,7 +27,7 @@ def _choose(dtype: str, n: int) -> tuple[Kernel, int]:
 
 
 def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
-    return (_choose(dtype, size)[0] for size in _TEAMS)
+    return (_choose(dtype, size, whole)[0] for size in _TEAMS for whole in (False, True))
 
 
 def launch(
@@ -32,7 +36,7 @@ def launch(
     """Solve X T = S. The row `inverse`, if given, stands for the reciprocals of T's diagonal."""
     if upper:  # reversing both axes makes it lower
         x, t, s, inverse = x[:, ::-1], t[::-1, ::-1], s[:, ::-1], inverse and inverse[:, ::-1]
-    kernel, rows = _choose(program.dtype, t.rows)
+    kernel, rows = _choose(program.dtype, t.rows, s.rows == 1 or abs(s.row_stride) == 1)
     tiles = ceil_div(x.rows, rows)
     count = program.batch * tiles
     blocks = ceil_div(count, kernel.teams)
