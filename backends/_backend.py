@@ -1,6 +1,7 @@
 """The adapters' base class, which by itself serves any Array API library."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -64,9 +65,13 @@ class Backend(Library):
         """What ops take for ``broadcast(x, shape)``."""
         return self.broadcast(x, shape)
 
+    def quiet(self) -> AbstractContextManager[Any]:
+        """A block in which the library does not warn of infinities and NaNs, as NumPy would."""
+        return np.errstate(all="ignore")
+
     def divide(self, a: Array, b: Array) -> Array:
         """``a / b``, with no warning where `b` is zero."""
-        with np.errstate(all="ignore"):
+        with self.quiet():
             return a / b
 
     def storage(self, x: Array) -> str:
@@ -115,6 +120,5 @@ class Backend(Library):
 
     def run_portable(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
         """Run the portable form, with the ops within it on `route`."""
-        # Libraries built on NumPy would warn of the infinities and NaNs that are valid results.
-        with np.errstate(all="ignore"):
+        with self.quiet():
             return op.portable(Scope(self, route), *inputs, *options)

@@ -1,6 +1,7 @@
 """The CuPy adapter."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import array_api_compat.cupy as xp
@@ -12,6 +13,7 @@ from diffqr.backends._ndarray import NdarrayBackend
 from diffqr.ops import Array, Arrays, Op, Options
 
 _PLATFORM = "rocm" if cupy.cuda.runtime.is_hip else "cuda"
+_ALWAYS_QUIET = nullcontext()
 _TF32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")
 
 
@@ -31,6 +33,9 @@ class CupyBackend(NdarrayBackend):
     def is_at_hand(self, x: Array) -> bool:
         data = x.data
         return not data.ptr % x.itemsize and data.device_id == cupy.cuda.runtime.getDevice()
+
+    def quiet(self) -> AbstractContextManager[Any]:
+        return _ALWAYS_QUIET
 
     def cast(self, x: Array, dtype: Any) -> Array:
         with x.device:

@@ -230,7 +230,7 @@ def _value_jvp(operands: Arrays, tangents: Arrays, *, step: Call) -> Any:
     if op.rules is None:
         return _jvp_by_formula(operands, tangents, step=step)
     outputs = step.bind(*operands)
-    saved = op.select(op.rules.saved, merge(step.present, operands), outputs)
+    saved = op.saved(merge(step.present, operands), outputs)
     varied, used = tuple(map(bool, merge(step.present, nonzero))), (True,) * len(outputs)
     derivative = Derivative(step, varied, used, False, tuple(y.shape for y in outputs))
     return outputs, derivative.bind(*saved, *pick(nonzero, tangents))

@@ -119,8 +119,7 @@ class Call(Step):
         return run_operator(self.op, inputs, self.options, self.route)
 
     def save(self, inputs: Arrays, outputs: Arrays) -> Arrays:
-        rules = self.op.rules
-        return inputs if rules is None else self.op.select(rules.saved, inputs, outputs)
+        return inputs if self.op.rules is None else self.op.saved(inputs, outputs)
 
     def pushforward(self, saved: Arrays, tangents: Arrays) -> Arrays:
         op = self.op

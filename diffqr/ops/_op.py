@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -85,10 +86,14 @@ class Op:
     def __repr__(self) -> str:
         return self.name
 
-    def select(self, names: Sequence[str], inputs: Arrays, outputs: Arrays) -> Arrays:
-        """Pick inputs and outputs of one call by name."""
-        values = dict(zip(self.inputs + self.outputs, (*inputs, *outputs), strict=True))
-        return tuple(map(values.__getitem__, names))
+    @functools.cached_property
+    def _saved_places(self) -> list[int]:
+        assert self.rules is not None
+        return [(self.inputs + self.outputs).index(name) for name in self.rules.saved]
+
+    def saved(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Arrays:
+        """The inputs and outputs of one call that the rules read."""
+        return tuple(map((*inputs, *outputs).__getitem__, self._saved_places))
 
 
 class Scope:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from diffqr.autodiff.tape._array import TapeArray
-from diffqr.autodiff.tape._graph import Edge, bind
+from diffqr.autodiff.tape._graph import Edge, Tracer, bind, record
 from diffqr.autodiff.tape._recorder import Recorder
 from diffqr.backends._backend import Backend
 from diffqr.backends._masks import merge, pick
@@ -34,6 +34,16 @@ class TapeBackend(Backend):
 
     def stop_gradient(self, x: Array) -> Array:
         return self.recorder.lift(_bare(x))
+
+    def rerun(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
+        x = inputs[0].state
+        if len(inputs) > 1 or op.rules is None or type(x) is not Tracer or x.value is not x.array:
+            return None
+        tape = x.slot.tape
+        if not tape.open or (outputs := self.base.rerun(op, (x.array,), options, route)) is None:
+            return None
+        edges = _Call(self, op, options, route).edges([x.slot], [x.array], outputs, (), {})
+        return tuple(map(self.recorder.array_type, record(tape, outputs, edges)))
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
         if op.stand_in is not None and any(isinstance(x, TapeArray) and x.traced for x in inputs):
@@ -66,7 +76,7 @@ class _Call:
         op, wanted = self.op, {"wanted": tuple([slot is not None for slot in slots])}
         if op.rules is None:
             return [(slots, self._through_portable_form, values, (), wanted)]
-        return [(slots, self._by_rules, op.select(op.rules.saved, tuple(values), out), (), wanted)]
+        return [(slots, self._by_rules, op.saved(values, out), (), wanted)]
 
     def _by_rules(self, xp: Any, g: Arrays, *saved: Array, wanted: tuple[bool, ...]) -> Arrays:
         assert self.op.rules is not None

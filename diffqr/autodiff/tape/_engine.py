@@ -1,5 +1,6 @@
 """The transforms, by way of the tape."""
 
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -66,7 +67,7 @@ class TapeEngine(Engine):
     ) -> dict[Slot, Array]:
         recorder = self.recorder
         # Rules may compute an inf or a NaN in a place that they then mask.
-        with np.errstate(all="ignore"):
+        with self.backend.quiet():
             if not (tape.nested or recorder.depth.count or Tracer in map(type, seeds)):
                 return sweep(recorder.plain, order, sinks, seeds, None)
             with recorder.depth:
@@ -105,8 +106,8 @@ def _state(x: Array) -> Any:
 
 
 def _drain(nodes: list[Node]) -> Iterator[Node]:
-    while nodes:
-        yield nodes.pop()
+    """The nodes from last to first, each freed once it has been passed."""
+    return map(list.pop, itertools.repeat(nodes, len(nodes)))
 
 
 _engines: dict[Backend, TapeEngine] = {}

@@ -22,7 +22,7 @@ Node = tuple[Any, Sequence[Edge]]
 """The slot of a result, or a list of them, and the edges to its operands."""
 
 _levels = itertools.count()
-_level = operator.attrgetter("level")
+_level, _slot = operator.attrgetter("level"), operator.attrgetter("slot")
 
 
 class Tape:
@@ -128,8 +128,8 @@ def record(tape: Tape, out: Any, edges: Sequence[Edge]) -> Any:
         tracer = Tracer(tape, out)
         tape.nodes.append((tracer.slot, edges))
         return tracer
-    tracers = [Tracer(tape, y) for y in out]
-    tape.nodes.append(([tracer.slot for tracer in tracers], edges))
+    tracers = tuple(map(Tracer, itertools.repeat(tape), out))
+    tape.nodes.append((list(map(_slot, tracers)), edges))
     return getattr(out, "_make", tuple)(tracers)
 
 
@@ -162,10 +162,10 @@ def sweep(
         if type(out) is Slot:
             if (g := cotangents.pop(out, None)) is None:
                 continue
+        elif cotangents.keys().isdisjoint(out):
+            continue
         else:
-            g = tuple([dense(cotangents.pop(slot, None)) for slot in out])
-            if not [part for part in g if part is not None]:
-                continue
+            g = tuple(map(dense, map(cotangents.pop, out, itertools.repeat(None))))
         for slot, rule, saved, args, kwargs in edges:
             if lift is not None:
                 saved = [*map(lift, saved)]

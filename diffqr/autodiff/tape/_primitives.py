@@ -1,6 +1,7 @@
 """The functions that the tape records: rows of the tables, and the two that join arrays."""
 
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,13 @@ from diffqr.autodiff.tape.rules import Rule, along
 
 # Where a rule's reads lie in (*operands, slot, out).
 _READS = {"x": 0, "y": 1, "like": -2, "out": -1}
+
+
+def _picker(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """The function that gives those items of a list, as a sequence."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1 or None) if places else slice(0))
 
 
 class Tabled:
@@ -25,7 +33,7 @@ class Tabled:
                 continue
             parameters = list(inspect.signature(rule).parameters.values())[2:]
             reads = [_READS[p.name] for p in parameters if p.kind is p.POSITIONAL_ONLY]
-            self.rules.append((index, rule, reads))
+            self.rules.append((index, rule, _picker(reads)))
         options = parameters[len(reads) :]
         self.positions = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in options)
         self.keywords = frozenset(p.name for p in options)
@@ -40,10 +48,9 @@ class Tabled:
                 "Call it as the Array API standard has it."
             )
         edges: list[Edge] = []
-        for index, rule, reads in self.rules:
+        for index, rule, pick in self.rules:
             if (slot := slots[index]) is not None:
-                saved = reads and [*map((*values, slot, out).__getitem__, reads)]
-                edges.append((slot, rule, saved, args, kwargs))
+                edges.append((slot, rule, pick([*values, slot, out]), args, kwargs))
         return edges
 
 

@@ -112,18 +112,21 @@ class Harness:
         call_ms = self.device.call_ms(ours(self.device), args)
         times: Row = {}
         for name in peers:
-            if own := theirs(self.peers[name]):
-                times |= self._peer_time(name, own, args)
+            if rival := theirs(self.peers[name]):
+                times |= self._peer_time(name, rival, args)
         if not times:
             return {"call_ms": call_ms}
+        alike = {f"{self.device.name}_ms": call_ms}
+        for key in [key for key in times if times[key] < _BRIEF_MS]:
+            peer = self.peers[key.removesuffix("_ms")]
+            contenders, arrays = [ours(peer), theirs(peer)], [peer.put(x) for x in args]
+            alike[key], times[key] = peer.in_turns_ms(contenders, arrays)
         key = min(times, key=times.__getitem__)
-        peer, alike_ms = self.peers[key.removesuffix("_ms")], call_ms
-        if times[key] < _BRIEF_MS:
-            contenders = [ours(peer), theirs(peer)]
-            alike_ms, times[key] = peer.in_turns_ms(contenders, [peer.put(x) for x in args])
-        elif peer.name != self.device.name:
-            alike_ms = peer.call_ms(ours(peer), [peer.put(x) for x in args])
-        return {"call_ms": call_ms, **times, "alike_ms": alike_ms, "speedup": times[key] / alike_ms}
+        if key not in alike:
+            peer = self.peers[key.removesuffix("_ms")]
+            alike[key] = peer.call_ms(ours(peer), [peer.put(x) for x in args])
+        own = {"call_ms": alike[f"{self.device.name}_ms"]}
+        return own | times | {"alike_ms": alike[key], "speedup": times[key] / alike[key]}
 
     def whole_calls(self, op: str, problem: Problem, peers: Iterable[str]) -> Row:
         """The race for `op`. For the pullback it spans both passes."""

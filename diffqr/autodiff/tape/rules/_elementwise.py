@@ -56,7 +56,7 @@ SCALINGS: Table = {
     "sin": lambda xp, g, x, /: g * conj(xp, xp.cos(x)),
     "sinh": lambda xp, g, x, /: g * conj(xp, xp.cosh(x)),
     "sqrt": lambda xp, g, out, /: g / conj(xp, 2 * out),
-    "square": lambda xp, g, x, /: g * conj(xp, 2 * x),
+    "square": lambda xp, g, x, /: g * conj(xp, x + x),
     "tan": lambda xp, g, out, /: g * conj(xp, 1 + out * out),
     "tanh": lambda xp, g, out, /: g * conj(xp, 1 - out * out),
     "add": (lambda xp, g, /: g, lambda xp, g, /: g),
