@@ -25,10 +25,12 @@ def test_repeated_calls_read_their_own_values(lib, dtype):
         q, r = lib.call(diffqr.qr, b)
         assert_close(r, lapack_qr(b, "r")[0])
         assert_close(lib.call(diffqr.qr_pullback, q, r, None, 2 * r), 2 * b)
-        x, residuals, rank = lib.call(diffqr.lstsq, b, t)
-        assert_close(x, np.linalg.pinv(b) @ t)
-        assert residuals.dtype == np.float64
-        np.testing.assert_array_equal(rank, np.full(3, 2), strict=True)
+        for full in False, True:
+            x, residuals, rank = lib.call(diffqr.lstsq, b, t, assume_full_rank=full)
+            assert_close(x, np.linalg.pinv(b) @ t)
+            assert_close(residuals, np.sum(np.abs(b @ x - t) ** 2, axis=-2))
+            assert residuals.dtype == np.float64
+            np.testing.assert_array_equal(rank, np.full(3, 2), strict=True)
 
 
 def test_options_strides_and_dtypes_make_a_call_new(lib):

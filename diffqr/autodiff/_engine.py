@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 Flat = Callable[..., tuple[Arrays, Arrays]]
 """A function of floating arrays, giving its floating outputs and its auxiliary arrays."""
 
+Unary = Callable[[Any], Any]
+
 Pullback = Callable[[Arrays], Arrays]
 """From one cotangent per output, None for zero, to one per input, each dL/dRe + i dL/dIm."""
 
@@ -40,6 +42,13 @@ class Engine(ABC):
     @abstractmethod
     def stack_map(self, f: Callable[[Array], Arrays], x: Array) -> Arrays:
         """The results of `f` for each entry along the first axis of `x`, stacked."""
+
+    def gradient(self, f: Unary, x: Array, as_loss: Unary) -> tuple[Array, Array]:
+        """The loss and its gradient, where `as_loss` makes a real scalar of what `f` returns."""
+        (loss,), pullback, _ = self.vjp(
+            lambda x: ((as_loss(f(self.private(x))),), ()), (x,), once=True
+        )
+        return loss, pullback((self.seed(loss),))[0]
 
     def seed(self, loss: Array) -> Array:
         """The cotangent from which the gradient of a scalar starts."""

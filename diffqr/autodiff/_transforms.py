@@ -6,7 +6,7 @@ from typing import Any
 
 from diffqr.autodiff._arrays import find_engine
 from diffqr.autodiff._call import Call, describe
-from diffqr.autodiff._engine import Engine, Pullback
+from diffqr.autodiff._engine import Pullback
 from diffqr.autodiff._kinds import Kind, dtype_kind
 from diffqr.backends._masks import merge
 from diffqr.frontend._form import backend_of
@@ -51,18 +51,12 @@ def _loss(call: Call, outputs: Arrays) -> Array:
     return loss
 
 
-def _of_one_array(function: str, f: Function, engine: Engine, x: Array) -> tuple[Array, Array]:
-    """The loss and gradient for one floating array. Without nests, the device starts sooner."""
-
-    def flat(primal: Array) -> tuple[Arrays, Arrays]:
-        result = f(engine.private(primal))
-        if find_engine(result) is not engine or not _is_loss(result):
-            call = Call(function, f, (x,), {}, [0], like=None)
-            result = _loss(call, call.collect(result)[0])
-        return (result,), ()
-
-    (loss,), pullback, _ = engine.vjp(flat, (x,), once=True)
-    return loss, pullback((engine.seed(loss),))[0]
+def _as_loss(function: str, f: Function, x: Array, result: Any) -> Array:
+    """`_loss` of what a function of the one array `x` has returned."""
+    if find_engine(result) is find_engine(x) and _is_loss(result):
+        return result
+    call = Call(function, f, (x,), {}, [0], like=None)
+    return _loss(call, call.collect(result)[0])
 
 
 def _value_and_grad(
@@ -76,7 +70,8 @@ def _value_and_grad(
         if plain and len(args) == 1 and not kwargs and (engine := find_engine(args[0])):
             (x,) = args
             if dtype_kind(x.dtype) is not Kind.EXACT and backend_of(x).storage(x) == "dense":
-                return _of_one_array(function, f, engine, x)
+                # With no nest to take apart, the device starts sooner.
+                return engine.gradient(f, x, lambda result: _as_loss(function, f, x, result))
         positions = _positions(function, argnums, len(args))
         call = Call(function, f, args, kwargs, positions, like=like, has_aux=has_aux)
         outputs, pullback, aux = call.engine.vjp(call.flat, call.primals, once=True)

@@ -29,7 +29,8 @@ def integer(function: str, name: str, value: Any) -> int:
 
 def amount(function: str, name: str, value: Any, alternative: str = "an array") -> float:
     """`value` as a float, if it is a finite number that is not negative."""
-    if isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf:
+    is_real = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
+    if is_real and 0 <= float(value) < math.inf:
         return float(value)
     raise ValueError(
         f"{function}: {name} must be {alternative} or a finite number >= 0, got {value!r}."

@@ -166,10 +166,10 @@ def lstsq(
     (array([0.2, 0.4]), 1)
     """
     options = tolerance("lstsq", "rtol", rtol), flag("lstsq", "assume_full_rank", assume_full_rank)
-    if damp is None or isinstance(damp, (Number, str)):
+    if damp is None or isinstance(damp, (float, Number, str)):
         damp = amount("lstsq", "damp", damp)
         if not damp and (outputs := rerun(ops.LSTSQ, (a, b), options)):
-            return _fit(Scope(backend_of(a)), *outputs)
+            return _repeated_fit(a, assume_full_rank, *outputs)
         operands = Operands("lstsq", ("a", "b"), (a, b))
     else:
         operands = Operands("lstsq", ("a", "b", "damp"), (a, b, damp))
@@ -184,16 +184,25 @@ def lstsq(
         x, residuals, rank = operands.locally(_damped, shapes, *arguments)
     else:
         x, residuals, rank = operands.run(ops.LSTSQ, options)
-    x, residuals, rank = _fit(operands.scope(), x, residuals, rank)
-    x, residuals = operands.result(x), operands.result(residuals)
+    scope = operands.scope()
+    x, residuals = operands.result(x), operands.result(scope.xp.real(residuals))
+    rank = ops.indices(scope, rank[..., 0])
     if is_vector:
         return LstsqResult(x[..., 0], residuals[..., 0], rank)
     return LstsqResult(x, residuals, rank)
 
 
-def _fit(scope: Scope, x: Array, residuals: Array, rank: Array) -> LstsqResult[Array]:
-    """The result, from the outputs of the op, which all have the dtype of `x`."""
-    return LstsqResult(x, scope.xp.real(residuals), ops.indices(scope, rank[..., 0]))
+def _repeated_fit(
+    a: Array, full_rank: bool, x: Array, residuals: Array, rank: Array
+) -> LstsqResult[Array]:
+    """The result of a `rerun`, which is on one device and has no derivative."""
+    backend, shape = backend_of(a), a.shape
+    if full_rank:  # one step of the framework, in place of four
+        dtype, device = backend.index_dtype(a), backend.device(a)
+        rank = backend.xp.full(shape[:-2], min(shape[-2:]), dtype=dtype, device=device)
+    else:
+        rank = ops.indices(Scope(backend), rank[..., 0])
+    return LstsqResult(x, residuals.real, rank)
 
 
 def _multiply_entries(scope: Scope, signs: Array, logarithms: Array) -> Arrays:

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from diffqr.autodiff._engine import Engine, Flat, Pullback
+from diffqr.autodiff._engine import Engine, Flat, Pullback, Unary
+from diffqr.autodiff._kinds import Kind
 from diffqr.autodiff.tape._adapter import TapeBackend
 from diffqr.autodiff.tape._array import TapeArray
 from diffqr.autodiff.tape._graph import Node, Slot, Tape, Tracer, bare, live, sweep
 from diffqr.autodiff.tape._recorder import Recorder
-from diffqr.autodiff.tape.rules import Uniform, dense
+from diffqr.autodiff.tape.rules import Uniform, dense, kind
 from diffqr.backends import register_backend
 from diffqr.backends._backend import Backend
 from diffqr.ops import Array, Arrays
@@ -33,7 +34,7 @@ class TapeEngine(Engine):
     def seed(self, loss: Array) -> Array:
         if isinstance(loss, TapeArray):
             return super().seed(loss)
-        return Uniform(self.backend.xp, 1.0, (), loss.dtype, self.backend.device(loss))
+        return Uniform(self.backend, 1.0, (), loss)
 
     def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
         recorder, tape = self.recorder, Tape()
@@ -43,8 +44,7 @@ class TapeEngine(Engine):
                 outputs, aux = f(*map(recorder.array_type, inputs))
             states, extras = [*map(_state, outputs)], [*map(_state, aux)]
         finally:
-            # An array that outlives the call must not keep the graph alive.
-            nodes, tape.nodes, tape.open = tape.nodes, [], False
+            nodes = tape.close()
         sinks = [y.slot if type(y) is Tracer and y.slot.tape is tape else None for y in states]
         sources = [(x.slot, self.backend.device(x.array)) for x in inputs]
 
@@ -57,6 +57,26 @@ class TapeEngine(Engine):
 
         results = [recorder.release(self._own(live(y), once)) for y in states + extras]
         return tuple(results[: len(states)]), pullback, tuple(results[len(states) :])
+
+    def gradient(self, f: Unary, x: Array, as_loss: Unary) -> tuple[Array, Array]:
+        # What `vjp` does, with all that can wait left until the backward pass is on the device.
+        recorder, tape, base = self.recorder, Tape(), self.backend
+        if isinstance(x, TapeArray) or recorder.depth.count:
+            return super().gradient(f, x, as_loss)
+        source = Tracer(tape, x)
+        try:
+            with recorder.depth:
+                result = f(recorder.array_type(source))
+                y = result.state if type(result) is recorder.array_type else None
+                if type(y) is not Tracer or y.slot.shape or kind(y.slot.dtype) is not Kind.REAL:
+                    y = _state(as_loss(result))
+        finally:
+            nodes = tape.close()
+        found = {}
+        if type(y) is Tracer and y.slot.tape is tape:
+            found = self._pull(tape, _drain(nodes), [y.slot], [Uniform(base, 1.0, (), y.array)])
+        g = self._gradient(found.get(source.slot), source.slot, base.device(x), set())
+        return recorder.release(y), recorder.release(g)
 
     def _own(self, state: Any, once: bool) -> Any:
         """The caller may overwrite inputs and results before a later call of the pullback."""

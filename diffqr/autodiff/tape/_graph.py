@@ -36,6 +36,11 @@ class Tape:
         self.open = True
         self.nested = False  # whether a saved value may be an enclosing tape's tracer
 
+    def close(self) -> list[Node]:
+        """Hand over the nodes, so that an array which outlives the call does not keep them."""
+        nodes, self.nodes, self.open = self.nodes, [], False
+        return nodes
+
 
 class Slot:
     """Where a cotangent gathers. It holds no data, so the tape keeps only what rules read."""

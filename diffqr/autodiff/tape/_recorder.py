@@ -202,14 +202,15 @@ class Recorder:
                 return array_type(out)
             return self.lift(out) if wrap or depth.count or _is_traced(out) else out
 
+        _, rule, pick = primitive.rules[0]
+
         def unary(*args: Any, **kwargs: Any) -> Any:
             # Most calls have no options, and one level to record on.
             if len(args) == 1 and not kwargs and type(args[0]) is array_type:
                 x = args[0].state
-                if type(x) is Tracer and x.value is x.array and x.slot.tape.open:
-                    out = evaluate(x.array)
-                    edges = primitive.edges([x.slot], [x.array], out, (), kwargs)
-                    out = record(x.slot.tape, out, edges)
+                if type(x) is Tracer and (value := x.value) is x.array and x.slot.tape.open:
+                    out, slot = evaluate(value), x.slot
+                    out = record(slot.tape, out, [(slot, rule, pick([value, slot, out]), (), {})])
                     return array_type(out) if type(out) is Tracer else self.lift(out)
             return function(*args, **kwargs)
 

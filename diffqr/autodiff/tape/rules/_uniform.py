@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from diffqr.ops import Array
+from diffqr.ops import Array, Library
 
 
 class Uniform:
@@ -13,19 +13,21 @@ class Uniform:
     It spares the passes over memory that would multiply a loss's first derivatives by one.
     """
 
-    __slots__ = ("device", "dtype", "shape", "value", "xp")
+    __slots__ = ("dtype", "library", "loss", "shape", "value")
 
-    def __init__(self, xp: Any, value: float, shape: Any, dtype: Any, device: Any) -> None:
-        self.xp, self.value, self.shape, self.dtype, self.device = xp, value, shape, dtype, device
+    def __init__(self, library: Library, value: float, shape: Any, loss: Array) -> None:
+        self.library, self.value, self.shape, self.loss = library, value, shape, loss
+        self.dtype = loss.dtype
 
     def filling(self, value: float, shape: tuple[int, ...]) -> Uniform:
-        """Another of this dtype and device."""
-        return Uniform(self.xp, value, shape, self.dtype, self.device)
+        """Another with the dtype and device of the loss."""
+        return Uniform(self.library, value, shape, self.loss)
 
     def dense(self) -> Array:
         """The same as an array."""
-        entry = self.xp.full((), self.value, dtype=self.dtype, device=self.device)
-        return self.xp.broadcast_to(entry, self.shape) if self.shape else entry
+        xp, device = self.library.xp, self.library.device(self.loss)
+        entry = xp.full((), self.value, dtype=self.dtype, device=device)
+        return xp.broadcast_to(entry, self.shape) if self.shape else entry
 
     def __neg__(self) -> Uniform:
         return self.filling(-self.value, self.shape)
