@@ -34,6 +34,8 @@ def find_backend(x: object) -> Backend | None:
     # torch.compile traces this function, and would guard on the contents of a cache.
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
+        if not torch.compiler.is_dynamo_compiling() and type(x) in _by_type:
+            return _by_type[type(x)]
         from diffqr.backends._torch import BACKEND
 
         if type(x) is not torch.Tensor and is_dtensor(x):

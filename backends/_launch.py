@@ -127,7 +127,8 @@ find_problem = functools.lru_cache(maxsize=256)(Problem)
 class Precedent:
     """The `problem` that operands of one description made in the core, if any have reached it.
 
-    Those had passed the frontend's checks, so others like them need none.
+    Those had passed the frontend's checks, so others like them need none. A GPU that has served
+    them serves every route but "never"; on the CPU, the target depends on the route.
     """
 
     problem: Problem | None = None

@@ -62,10 +62,10 @@ class NdarrayBackend(Backend):
         return x
 
     def rerun(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
-        precedent = self._precedent(op, inputs, options)
+        precedent = None if route == "never" else self._precedent(op, inputs, options)
         if precedent is None or (problem := precedent.problem) is None:
             return None
-        if self.target(op, inputs, route) is not problem.target:
+        if not problem.target.gpu and self.target(op, inputs, route) is not problem.target:
             return None
         return self._run(problem, inputs)
 

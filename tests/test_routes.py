@@ -103,6 +103,7 @@ def broken_core(monkeypatch):
     monkeypatch.setattr(core, "get_target", get_target)
     monkeypatch.setattr(_launch, "_warned", threading.Lock())
     monkeypatch.setattr(_launch, "_unavailable", set())
+    _launch.find_precedent.cache_clear()
 
 
 @pytest.mark.usefixtures("broken_core")

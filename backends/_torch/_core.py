@@ -64,10 +64,11 @@ def launch_constants(
         return None
     precedent = find_precedent(op, options, *description)
     problem = precedent.problem
-    if (problem is None and not checked) or (target := target_for(op, inputs, route)) is None:
-        return None
-    if problem is None or problem.target is not target:
-        problem = precedent.problem = _problem(target, op, inputs, options)
+    if problem is None or not problem.target.gpu:
+        if (problem is None and not checked) or not (target := target_for(op, inputs, route)):
+            return None
+        if problem is None or problem.target is not target:
+            problem = precedent.problem = _problem(target, op, inputs, options)
     outputs = _allocate(problem, inputs[0])
     # Under torch.func or a mode of fake tensors, even new tensors are not ordinary.
     return _run(problem, inputs, outputs) if _is_ordinary(outputs[0]) else None
@@ -105,7 +106,7 @@ def _problem(target: core.Target, op: Op, inputs: Arrays, options: Options) -> P
 
 
 def _allocate(problem: Problem, like: Tensor) -> Arrays:
-    return tuple(map(like.new_empty, problem.shapes))
+    return tuple([like.new_empty(size=shape) for shape in problem.shapes])
 
 
 def _run(problem: Problem, inputs: Arrays, outputs: Arrays) -> Arrays:

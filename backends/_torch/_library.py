@@ -9,6 +9,7 @@ import array_api_compat.torch
 import torch
 from torch import Tensor
 
+from diffqr.backends import register_backend
 from diffqr.backends._backend import Backend
 from diffqr.backends._containers import CONTAINERS
 from diffqr.backends._torch._autograd import Call, register_derivative
@@ -140,3 +141,5 @@ for _op in OPS.values():
 
 for _container in CONTAINERS:
     torch.export.register_dataclass(_container)  # torch.func reads the same registry
+
+register_backend(Tensor, BACKEND)

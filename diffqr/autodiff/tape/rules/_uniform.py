@@ -19,14 +19,18 @@ class Uniform:
         self.library, self.value, self.shape, self.loss = library, value, shape, loss
         self.dtype = loss.dtype
 
+    @property
+    def device(self) -> Any:
+        return self.library.device(self.loss)
+
     def filling(self, value: float, shape: tuple[int, ...]) -> Uniform:
         """Another with the dtype and device of the loss."""
         return Uniform(self.library, value, shape, self.loss)
 
     def dense(self) -> Array:
         """The same as an array."""
-        xp, device = self.library.xp, self.library.device(self.loss)
-        entry = xp.full((), self.value, dtype=self.dtype, device=device)
+        xp = self.library.xp
+        entry = xp.full((), self.value, dtype=self.dtype, device=self.device)
         return xp.broadcast_to(entry, self.shape) if self.shape else entry
 
     def __neg__(self) -> Uniform:
