@@ -85,8 +85,39 @@ def test_torch_still_traces_a_repeated_call(lib):
 
     x = lib.asarray(gaussian((4, 3)))
     expected = 2 * f(x)
-    for traced in (make_fx(f)(x), torch.jit.trace(f, x)):
-        torch.testing.assert_close(traced(2 * x), expected)
+    torch.testing.assert_close(make_fx(f)(x)(2 * x), expected)
+    if hasattr(torch.jit, "trace"):  # newer versions have none
+        torch.testing.assert_close(torch.jit.trace(f, x)(2 * x), expected)
+
+    def gradient(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(f(x).square().sum(), x)[0]
+
+    gradient(x)
+    torch.testing.assert_close(make_fx(gradient)(x)(3 * x), 6 * x)
+
+
+@pytest.mark.libraries(*TORCH)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["solve_triangular", "lstsq", "geqrf", "slogdet"])
+def test_linearize_keeps_every_step_of_a_gradient(lib, name):
+    import torch
+
+    x, b = (
+        lib.asarray(triangle((4, 4)) + gaussian((4, 4), seed=1) / 4),
+        lib.asarray(gaussian((4, 4))),
+    )
+    f = {
+        "solve_triangular": lambda x: diffqr.solve_triangular(x, b, upper=True),
+        "lstsq": lambda x: diffqr.lstsq(x, b).solution,
+        "geqrf": lambda x: diffqr.geqrf(x)[0],
+        "slogdet": lambda x: diffqr.slogdet(x).logabsdet,
+    }[name]
+    gradient = torch.func.grad(lambda x: f(x).sin().sum())
+    with diffqr.use_core("auto"):
+        expected = (gradient(x + 1e-6 * b) - gradient(x - 1e-6 * b)) / 2e-6
+        found = torch.func.linearize(gradient, x)[1](b)
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-7)
 
 
 @pytest.mark.libraries(*TORCH)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
-from torch.func import debug_unwrap
 from torch.overrides import has_torch_function
 from torch.utils.dlpack import to_dlpack
 
@@ -15,6 +14,22 @@ from diffqr.ops import Arrays, Op, Options
 
 _GPU_PLATFORM = "rocm" if torch.version.hip else "cuda"
 _PLAIN = (Tensor, torch.nn.Parameter)
+
+# Tracers, dispatch modes and torch.func each turn on a key of the dispatcher for their thread. An
+# operator without arguments tells whether any is on, and none of them sees it.
+_PROBE = torch.library.Library("diffqr", "FRAGMENT")
+_PROBE.define("_is_watched() -> bool")
+_PROBE.impl("_is_watched", lambda: False, "CompositeExplicitAutograd")
+for _key in (
+    "PythonTLSSnapshot",
+    "Python",
+    "PreDispatch",
+    "Tracer",
+    "Functionalize",
+    "FuncTorchDynamicLayerFrontMode",
+):
+    _PROBE.impl("_is_watched", lambda: True, _key)
+_is_watched = torch.ops.diffqr._is_watched.default
 
 if hasattr(torch.Stream, "native_handle"):  # the quicker way, which older versions lack
 
@@ -47,8 +62,7 @@ def launch(target: core.Target, op: Op, inputs: Arrays, options: Options) -> Arr
     """Run `op` from within its operator."""
     size = inputs[0].dtype.itemsize  # the core reads whole, aligned elements
     inputs = tuple([x.clone() if x is not None and x.data_ptr() % size else x for x in inputs])
-    problem = _problem(target, op, inputs, options)
-    return _run(problem, inputs, _allocate(problem, inputs[0]))
+    return _run(_problem(target, op, inputs, options), inputs)
 
 
 def launch_constants(
@@ -59,8 +73,9 @@ def launch_constants(
     That takes ordinary tensors that nothing is tracing or differentiating. If they are not
     `checked`, it also takes a precedent.
     """
-    description = None if route == "never" or op.plan is None else _describe(inputs)
-    if description is None or has_torch_function(inputs) or torch.jit.is_tracing():
+    if route == "never" or op.plan is None or has_torch_function(inputs) or _is_watched():
+        return None
+    if (description := _describe(inputs)) is None:
         return None
     precedent = find_precedent(op, options, *description)
     problem = precedent.problem
@@ -69,13 +84,7 @@ def launch_constants(
             return None
         if problem is None or problem.target is not target:
             problem = precedent.problem = _problem(target, op, inputs, options)
-    outputs = _allocate(problem, inputs[0])
-    # Under torch.func or a mode of fake tensors, even new tensors are not ordinary.
-    return _run(problem, inputs, outputs) if _is_ordinary(outputs[0]) else None
-
-
-def _is_ordinary(x: Any) -> bool:
-    return type(x) in _PLAIN and debug_unwrap(x, recurse=False) is x
+    return _run(problem, inputs)
 
 
 def _describe(inputs: Arrays) -> list[Any] | None:
@@ -85,12 +94,12 @@ def _describe(inputs: Arrays) -> list[Any] | None:
         if x is None:
             description.append(None)
             continue
-        if not _is_ordinary(x) or (x.requires_grad and torch.is_grad_enabled()):
+        if type(x) not in _PLAIN or (x.requires_grad and torch.is_grad_enabled()):
             return None
         try:
             dtype, address = x.dtype, x.data_ptr()
             description += dtype, x.device, x.shape, x.stride()
-        except RuntimeError:  # it is sparse or nested, or has no storage
+        except RuntimeError:  # it is sparse, nested or wrapped, or has no storage
             return None
         # Zero tensors and meta tensors have no address.
         if not address or address % dtype.itemsize or x.is_neg() or x.is_conj():
@@ -105,12 +114,10 @@ def _problem(target: core.Target, op: Op, inputs: Arrays, options: Options) -> P
     return find_problem(target, op, str(inputs[0].dtype).removeprefix("torch."), layouts, options)
 
 
-def _allocate(problem: Problem, like: Tensor) -> Arrays:
-    return tuple([like.new_empty(size=shape) for shape in problem.shapes])
-
-
-def _run(problem: Problem, inputs: Arrays, outputs: Arrays) -> Arrays:
-    first, plan = inputs[0], problem.plan
+def _run(problem: Problem, inputs: Arrays) -> Arrays:
+    first = inputs[0]
+    outputs = tuple([first.new_empty(size=shape) for shape in problem.shapes])
+    plan = problem.plan
     capsules = [to_dlpack(x) for x in inputs + outputs if x is not None]
     if plan.workspace:
         capsules.append(to_dlpack(first.new_empty(plan.workspace, dtype=torch.uint8)))

@@ -130,10 +130,17 @@ def _conj(x: Tensor) -> Tensor:
     return x.conj().resolve_conj()  # vmap has no rule for the namespace's own, conj_physical
 
 
+def _eye(m: int, n: int | None = None, /, *, k: int = 0, **options: Any) -> Tensor:
+    # The namespace's own writes to a view, which torch.func.linearize loses.
+    n = m if n is None else n
+    if k == 0:
+        return torch.eye(m, n, **options)
+    return torch.ones(m, n, **options).triu(k).tril(k)
+
+
 # Batched gradients (is_grads_batched, vectorize=True) know torch.cat, but not its alias concat.
-BACKEND = TorchBackend(
-    "torch", SimpleNamespace(**vars(array_api_compat.torch) | {"concat": torch.cat, "conj": _conj})
-)
+_REPLACED = {"concat": torch.cat, "conj": _conj, "eye": _eye}
+BACKEND = TorchBackend("torch", SimpleNamespace(**vars(array_api_compat.torch) | _REPLACED))
 
 for _op in OPS.values():
     define_operator(BACKEND, _op)

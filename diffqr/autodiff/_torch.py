@@ -39,7 +39,12 @@ def _linspace(start: Any, stop: Any, /, num: int, **options: Any) -> Tensor:
 
 
 _XP = with_own_functions(
-    compat, asarray=_asarray, full=_full, full_like=_full_like, linspace=_linspace
+    compat,
+    asarray=_asarray,
+    eye=BACKEND.xp.eye,
+    full=_full,
+    full_like=_full_like,
+    linspace=_linspace,
 )
 
 

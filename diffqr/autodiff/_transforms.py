@@ -37,13 +37,9 @@ def _per_argnum(argnums: Argnums, results: tuple[Any, ...]) -> Any:
     return results[0] if isinstance(argnums, int) else results
 
 
-def _is_loss(x: Array) -> bool:
-    return not x.shape and dtype_kind(x.dtype) is Kind.REAL
-
-
 def _loss(call: Call, outputs: Arrays) -> Array:
     loss = call.outputs.value(outputs)
-    if loss is not outputs[0] or not _is_loss(loss):
+    if loss is not outputs[0] or loss.ndim or dtype_kind(loss.dtype) is not Kind.REAL:
         raise TypeError(
             f"{call.function}: f must return a real scalar, got {describe(loss)}. For "
             "any other result use vjp, and to return more beside the loss, has_aux=True."
@@ -53,8 +49,6 @@ def _loss(call: Call, outputs: Arrays) -> Array:
 
 def _as_loss(function: str, f: Function, x: Array, result: Any) -> Array:
     """`_loss` of what a function of the one array `x` has returned."""
-    if find_engine(result) is find_engine(x) and _is_loss(result):
-        return result
     call = Call(function, f, (x,), {}, [0], like=None)
     return _loss(call, call.collect(result)[0])
 

@@ -119,6 +119,8 @@ def qr_many(
     options = factor_options("qr_many", mode, positive, rtol)
     if not isinstance(xs, Iterable) or isinstance(xs, Mapping):
         raise TypeError(f"qr_many: xs must be a list of arrays, got {type(xs).__name__}.")
+    if getattr(xs, "ndim", 0) == 2:
+        raise ValueError("qr_many: xs must hold matrices, got one matrix. Pass [xs], or use qr.")
     results = list(xs)
     operands: dict[int, Operands] = {}
     groups: dict[tuple[Any, ...], dict[int, list[int]]] = {}

@@ -92,9 +92,10 @@ def _portable(scope: Scope, a: Array, b: Array, rtol: float | None, full_rank: b
     else:
         r, c = reduce_rows(scope, a, b)
         x, rank = _shortest(scope, r, c, None, rtol)
-        plain = solve_triangular(scope, r, c)  # free of the second factorisation's rounding
-        finite = xp.all(xp.isfinite(plain), axis=-2, keepdims=True)
-        x = xp.where((rank[..., None] == n) & finite, plain, x)
+        # At full rank a plain substitution is free of the second factorisation's rounding.
+        shrink = 1 / column_scales(xp, scope.library.stop_gradient(r))
+        plain = solve_triangular(scope, r * shrink, c) * xp.matrix_transpose(shrink)
+        x = xp.where(rank[..., None] == n, plain, x)
     residuals = xp.sum(xp.abs(b - matmul(scope, a, x)) ** 2, axis=-2)
     return x, xp.astype(residuals, a.dtype), xp.astype(rank, a.dtype)
 

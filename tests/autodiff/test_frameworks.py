@@ -55,6 +55,14 @@ def test_they_compile_to_one_graph(lib, request):
     assert_close(second, A.sum(axis=(0, 1)))
 
 
+@pytest.mark.libraries("torch")
+def test_the_gradient_by_one_tensor_compiles_to_one_graph(lib):
+    f = diffqr.value_and_grad(lambda x: diffqr.qr(x).R.square().sum() / 2)
+    loss, found = lib.call(lib.torch.compile(f, fullgraph=True, backend="aot_eager"), A)
+    assert_close(loss, np.sum(A**2) / 2)
+    assert_close(found, A)
+
+
 @pytest.mark.libraries("jax")
 def test_they_compose_with_jax(lib):
     jax = lib.jax

@@ -196,5 +196,7 @@ def test_bad_input_gets_a_clear_error(call, message):
 
 @pytest.mark.parametrize("xs", [{"a": R}, 3])
 def test_many_takes_only_a_series_of_arrays(xs):
+    with pytest.raises(ValueError, match=r"got one matrix. Pass \[xs\]"):
+        diffqr.qr_many(np.eye(3))
     with pytest.raises(TypeError, match="qr_many: xs must be a list of arrays"):
         diffqr.qr_many(xs)

@@ -157,3 +157,10 @@ def test_the_determinant_of_a_diagonal_needs_no_matrix(lib):
     (value, sign), gradient = diffqr.value_and_grad(logarithm, has_aux=True)(lib.asarray(v))
     assert sign == np.sign(v).prod() and float(value) == pytest.approx(np.log(abs(v)).sum())
     assert_close(lib.to_numpy(gradient), 1 / v)
+
+
+def test_a_coefficient_that_underflows_leaves_the_others_accurate(lib):
+    a = (gaussian((6, 3)) * [1, 1, 1e30]).astype("float32")
+    b = (1e-20 * gaussian((6, 1), seed=1)).astype("float32")
+    expected = np.linalg.lstsq(a / np.array([1, 1, 1e30]), b.astype("float64"))[0]
+    np.testing.assert_allclose(lib.call(diffqr.lstsq, a, b)[0][:2], expected[:2], rtol=1e-5)
