@@ -34,6 +34,10 @@ struct alignas(64) Line {
   char bytes[64];
 };
 
+struct alignas(Line) Counter {
+  std::atomic<int64_t> value{0};
+};
+
 }  // namespace
 
 void expect_writes([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
@@ -54,13 +58,19 @@ void for_each_group(void (*work)(const void*, int64_t, void*), const void* argum
   const size_t lines = scratch_bytes / sizeof(Line) + 1;
   const std::unique_ptr<Line[]> scratch(new Line[lines * threads]);
 
-  // Work is taken in portions, so a thread that starts late or not at all holds nothing up.
-  const int64_t portion = std::max<int64_t>(1, count / (8 * threads));
-  std::atomic<int64_t> next{0};
+  // Each thread starts on a share of its own, so that two seldom fault on the same huge page, which
+  // both would clear. It then helps the others, so one that starts late holds nothing up.
+  const int64_t portion = std::max<int64_t>(1, count / (64 * threads));
+  const auto start = [&](int share) { return count * share / threads; };
+  std::vector<Counter> taken(threads);
   const auto run = [&](int thread) {
-    for (int64_t first; (first = next.fetch_add(portion)) < count;) {
-      for (int64_t i = first; i < std::min(first + portion, count); ++i) {
-        work(arguments, i, &scratch[lines * thread]);
+    for (int turn = 0; turn < threads; ++turn) {
+      const int share = (thread + turn) % threads;
+      const int64_t end = start(share + 1);
+      for (int64_t first; (first = start(share) + taken[share].value.fetch_add(portion)) < end;) {
+        for (int64_t i = first; i < std::min(first + portion, end); ++i) {
+          work(arguments, i, &scratch[lines * thread]);
+        }
       }
     }
   };
