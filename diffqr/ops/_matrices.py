@@ -10,10 +10,15 @@ def is_empty(x: Array) -> bool:
     return any(size == 0 for size in x.shape)
 
 
+def is_complex(xp: Any, x: Array) -> bool:
+    """Whether `x` has a complex dtype."""
+    return xp.isdtype(x.dtype, "complex floating")
+
+
 def adjoint(xp: Any, x: Array) -> Array:
     """The conjugate transpose of each matrix."""
     x = xp.matrix_transpose(x)
-    return xp.conj(x) if xp.isdtype(x.dtype, "complex floating") else x
+    return xp.conj(x) if is_complex(xp, x) else x
 
 
 def zeros(scope: Scope, shape: Shape, like: Array) -> Array:
@@ -70,7 +75,7 @@ def indices(scope: Scope, x: Array) -> Array:
     """The whole numbers that an op gave in its own dtype, as integers."""
     library = scope.library
     x = library.stop_gradient(x)
-    if scope.xp.isdtype(x.dtype, "complex floating"):
+    if is_complex(scope.xp, x):
         # Without axes, a DTensor has no real part, and NumPy's abs gives a scalar.
         size = scope.xp.abs(x)
         x = size if type(size) is type(x) else scope.xp.asarray(size)

@@ -4,10 +4,12 @@ Q is m x p and R is p x n, with k = min(m, n) and p = k or m. R1 = R[:k, :k], P 
 for square Q), and low(X) is the strict lower triangle of X plus half its diagonal.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from diffqr.ops._matmul import matmul
-from diffqr.ops._matrices import adjoint, identity, is_empty, pad_columns, total, zeros
+from diffqr.ops._matrices import adjoint, identity, is_complex, is_empty, pad_columns, total, zeros
 from diffqr.ops._op import Array, Arrays, Op, Scope, Shape
 from diffqr.ops._triangular import solve_triangular
 
@@ -21,8 +23,10 @@ def threshold(rtol: float | None, k: int, eps: float) -> float:
 
 def _low(xp: Any, x: Array) -> Array:
     """low(X). Both rules keep only the imaginary part of its diagonal, so real X skips that."""
-    below = xp.tril(x, k=-1)
-    return (xp.tril(x) + below) / 2 if xp.isdtype(x.dtype, "complex floating") else below
+    # Working on the transpose leaves the result column-major, as BLAS's solve takes it.
+    x = xp.matrix_transpose(x)
+    above = xp.triu(x, k=1)
+    return xp.matrix_transpose((xp.triu(x) + above) / 2 if is_complex(xp, x) else above)
 
 
 def _dead_pivots(xp: Any, size: Array, rtol: float) -> Array:
@@ -33,21 +37,26 @@ def _dead_pivots(xp: Any, size: Array, rtol: float) -> Array:
     return xp.linalg.diagonal(square) <= rtol * reference
 
 
-def divide(scope: Scope, b: Array, r: Array, rtol: float | None, *, adjoint: bool) -> Array:
-    """``b R1^-1`` or ``b R1^-H`` over the live pivots; the columns of dead ones are zero."""
-    xp, k = scope.xp, b.shape[-1]
+def divider(
+    scope: Scope, r: Array, rtol: float | None, *, adjoint: bool
+) -> Callable[[Array], Array]:
+    """``b -> b R1^-1`` or ``b R1^-H`` over the live pivots; the columns of dead ones are zero."""
+    xp, k = scope.xp, min(r.shape[-2:])
+    if k == 0:
+        return lambda b: b
+    solve = partial(solve_triangular, scope, left=False, adjoint=adjoint)
     size = xp.abs(scope.library.stop_gradient(r[..., :k, :]))
     rtol = threshold(rtol, k, float(xp.finfo(size.dtype).eps))
     # On the route "never" this code may be under a transform, which cannot read a value.
     if scope.route != "never" and scope.library.uses_lapack(r):
         largest = xp.max(size, axis=(-2, -1))[..., None]
         if bool(xp.all(xp.linalg.diagonal(size) > rtol * largest)):  # then no pivot is dead
-            return solve_triangular(scope, r[..., :k, :k], b, left=False, adjoint=adjoint)
+            return partial(solve, r[..., :k, :k])
     dead = _dead_pivots(xp, size, rtol)
     columns, rows = dead[..., None, :], dead[..., None]
     r1 = xp.where(rows | columns, identity(scope, k, k, r), r[..., :k, :k])
-    b = b * scope.library.cast(~columns, b.dtype)  # several times as fast as a where
-    return solve_triangular(scope, r1, b, left=False, adjoint=adjoint)
+    live = scope.library.cast(~columns, r.dtype)
+    return lambda b: solve(r1, b * live)  # several times as fast as a where
 
 
 def _pullback_shapes(q: Shape, r: Shape, *rest: Any) -> tuple[Shape, ...]:
@@ -86,9 +95,10 @@ def _pullback(
         low = _low(xp, adjoint(xp, m_top) - m_left)
         return low - overlap if tall else low
 
-    small = divide(scope, coefficients(), r, rtol, adjoint=True)
+    divide = divider(scope, r, rtol, adjoint=True)
+    small = divide(coefficients())
     x_bar = matmul(scope, q, total(pad_columns(scope, small, n), r_bar))
-    return (x_bar + divide(scope, q_bar, r, rtol, adjoint=True) if tall else x_bar,)
+    return (x_bar + divide(q_bar) if tall else x_bar,)
 
 
 def _pullback_plan(dtype: str, shapes: tuple[Shape, ...], rtol: float | None) -> dict[str, Any]:
@@ -105,7 +115,7 @@ def _pushforward(scope: Scope, q: Array, r: Array, dx: Array, rtol: float | None
     k = min(p, n)
     if is_empty(r):
         return xp.zeros_like(q), xp.zeros_like(r)
-    y = divide(scope, dx[..., :k], r, rtol, adjoint=False)
+    y = divider(scope, r, rtol, adjoint=False)(dx[..., :k])
     c = matmul(scope, q, y, adjoint_a=True)
     low = _low(xp, c)
     w = low - adjoint(xp, pad_columns(scope, low[..., :k, :], p))  # W[:, :k]; R[k:] is zero

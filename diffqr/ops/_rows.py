@@ -14,7 +14,7 @@ from diffqr.ops._matmul import MATMUL, matmul
 from diffqr.ops._matrices import identity
 from diffqr.ops._op import Array, Arrays, Op, Options, Scope, Shape
 from diffqr.ops._qr import QR, QR_R
-from diffqr.ops._qr_rules import QR_PULLBACK, QR_PUSHFORWARD, divide
+from diffqr.ops._qr_rules import QR_PULLBACK, QR_PUSHFORWARD, divider
 from diffqr.ops._tree import QR_R_TREE, QR_TREE
 from diffqr.ops._triangular import SOLVE_TRIANGULAR
 
@@ -124,25 +124,20 @@ def _unit(scope: Scope, r: Array) -> Array:
 # where "/ R" is the rules' masked product with R^-1, or with R^-H in the pullback.
 
 
-def _divide(scope: Scope, b: Array, r: Array, rtol: float | None, *, adjoint: bool) -> Array:
-    """`divide`, also where there are no pivots."""
-    return divide(scope, b, r, rtol, adjoint=adjoint) if r.shape[-1] else b
-
-
 def _small_pullback(rtol: float | None, scope: Scope, r: Array, g: Array, r_bar: Array) -> Arrays:
     (x_bar,) = scope.apply(QR_PULLBACK, (_unit(scope, r), r, g, r_bar), (rtol,))
-    return (x_bar if g is None else x_bar - _divide(scope, g, r, rtol, adjoint=True),)
+    return (x_bar if g is None else x_bar - divider(scope, r, rtol, adjoint=True)(g),)
 
 
 def _small_pushforward(rtol: float | None, scope: Scope, r: Array, g: Array) -> Arrays:
     dq, dr = scope.apply(QR_PUSHFORWARD, (_unit(scope, r), r, g), (rtol,))
-    return dq - _divide(scope, g, r, rtol, adjoint=False), dr
+    return dq - divider(scope, r, rtol, adjoint=False)(g), dr
 
 
 def _tall_part(
     rtol: float | None, adjoint: bool, scope: Scope, q: Array, small: Array, y: Array, r: Array
 ) -> Arrays:
-    return (matmul(scope, q, small) + _divide(scope, y, r, rtol, adjoint=adjoint),)
+    return (matmul(scope, q, small) + divider(scope, r, rtol, adjoint=adjoint)(y),)
 
 
 def pull_back_rows(team: Team, values: Sequence[Blocks], op: Op, options: Options) -> Any:
