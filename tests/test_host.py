@@ -10,7 +10,15 @@ import scipy.linalg
 
 import diffqr
 from diffqr import core
-from tests.core.machines import DTYPES, INSTRUCTION_SETS, assert_close, gaussian, machine, wide
+from tests.core.machines import (
+    DTYPES,
+    INSTRUCTION_SETS,
+    adjoint,
+    assert_close,
+    gaussian,
+    machine,
+    wide,
+)
 from tests.libraries import as_tuple
 
 on_the_cpu = pytest.mark.libraries("numpy", "torch", "jax")
@@ -103,6 +111,41 @@ def test_a_large_pullback_masks_dead_pivots_if_there_are_any(lib, dtype, deficie
     assert np.isfinite(x_bar).all() and runs == 0
 
 
+@on_the_cpu
+@once
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("shape", [(6001, 1), (2, 9037, 12)], ids=str)
+def test_a_tall_matrix_is_pulled_back_in_the_core(lib, shape, dtype):
+    a, weight = gaussian(shape, dtype), gaussian(shape, dtype, seed=1)
+    q, r = np.linalg.qr(a)
+    bars = weight @ adjoint(r), adjoint(q) @ weight  # of sum(Q R * weight)
+    x_bar, runs = counted(lambda: lib.call(diffqr.qr_pullback, q, r, *bars))
+    assert_close(x_bar, weight, 16)
+    assert runs == 1
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+@pytest.mark.parametrize("shape", [(37, 20, 17), (2, 7003, 17)], ids=str)
+def test_a_pullback_gives_the_same_bits_in_any_layout(name, shape, dtype):
+    q, r = np.linalg.qr(np.repeat(gaussian((1, *shape[1:]), dtype), shape[0], axis=0))
+    inputs = [q, r, q[:, ::-1].copy(), r.mT.copy()]
+
+    def pullback(lay_out):
+        operands = [lay_out(x) for x in inputs]
+        return machine(name, dtype).run("qr_pullback", operands, [shape], rtol=1e-4)[0]
+
+    expected = pullback(np.ascontiguousarray)
+    for lay_out in (
+        lambda x: np.ascontiguousarray(x.mT).mT,
+        lambda x: np.tile(x, 2)[..., : x.shape[-1]],
+        lambda x: np.repeat(x, 2, axis=-1)[..., ::2],
+        lambda x: np.ascontiguousarray(x[:, ::-1])[:, ::-1],
+        lambda x: np.broadcast_to(x[:1], x.shape),
+    ):
+        np.testing.assert_array_equal(pullback(lay_out), expected)
+
+
 @pytest.mark.libraries("torch")
 @once
 def test_torch_keeps_lapacks_layout_and_its_operator_says_so(lib):
@@ -129,11 +172,14 @@ def test_threads_change_no_bit_and_survive_a_fork():
     script = """
 import hashlib, os, numpy as np, diffqr
 x = np.random.default_rng(0).standard_normal((20001, 6, 6))
-def digest(): return hashlib.sha256(diffqr.qr(x).Q).hexdigest()
+q, r = x[:, 0], np.triu(x[1])
+def digest():
+    tall = diffqr.qr_pullback(q, r, x[:, 1], x[0])
+    return hashlib.sha256(diffqr.qr(x).Q.tobytes() + tall.tobytes()).hexdigest()
 first = digest()
 if (child := os.fork()) == 0:
     os._exit(digest() != first)
-assert os.waitpid(child, 0)[1] == 0 and diffqr.core.run_count() == 1
+assert os.waitpid(child, 0)[1] == 0 and diffqr.core.run_count() == 2
 print(first)
 """
     digests = {

@@ -30,7 +30,9 @@ struct Factor {
 
   // Applies I - tau v v^H, with v[0] taken for 1, to `Count` columns that start at y.
   template <int Count>
-  [[gnu::always_inline]] static void reflect(const N* v, Index length, N tau, N* y, Index across) {
+  [[gnu::always_inline]] static void reflect(const N* v, Index length, N tau, N* y, Index across,
+                                             Prefetch<N>& prefetch) {
+    prefetch.template advance<Count>();
     N weight[Count];
     const auto each = [&](auto f) {
 #pragma GCC unroll 4
@@ -39,24 +41,27 @@ struct Factor {
     if (Count > 1 && length <= kLongestSum) {  // the columns hide each other's latency
       each([](N& w, N*) { w = N{}; });
       for (Index i = 1; i < length; ++i) {
-        each([&, x = v[i].conj()](N& w, N* column) { w = w + x * column[i]; });
+        each([&, x = v[i].in_registers().conj()](N& w, N* column) { w = w + x * column[i]; });
       }
     } else {
       each([&](N& w, N* column) { w = dot<true>(v + 1, 1, column + 1, 1, length - 1); });
     }
     each([&](N& w, N* column) { w = tau * (column[0] + w), column[0] = column[0] - w; });
     for (Index i = 1; i < length; ++i) {
-      each([&, x = v[i]](N& w, N* column) { column[i] = column[i] - x * w; });
+      each([&, x = v[i].in_registers()](N& w, N* column) { column[i] = column[i] - x * w; });
     }
   }
 
   // Applies a's reflector j to c's columns from `first` on.
-  static void reflect(const Matrix<N> a, Index j, N tau, const Matrix<N> c, Index first) {
+  static void reflect(const Matrix<N> a, Index j, N tau, const Matrix<N> c, Index first,
+                      Prefetch<N>& prefetch) {
     const N* v = &a(j, j);
     const Index length = a.rows - j;
-    for (; first + 4 <= c.columns; first += 4) reflect<4>(v, length, tau, &c(j, first), c.across);
-    if (first + 2 <= c.columns) reflect<2>(v, length, tau, &c(j, first), c.across), first += 2;
-    if (first < c.columns) reflect<1>(v, length, tau, &c(j, first), c.across);
+    for (; first + 4 <= c.columns; first += 4)
+      reflect<4>(v, length, tau, &c(j, first), c.across, prefetch);
+    if (first + 3 == c.columns) reflect<3>(v, length, tau, &c(j, first), c.across, prefetch);
+    if (first + 2 == c.columns) reflect<2>(v, length, tau, &c(j, first), c.across, prefetch);
+    if (first + 1 == c.columns) reflect<1>(v, length, tau, &c(j, first), c.across, prefetch);
   }
 
   // Turns column j into its reflector and R's diagonal entry, and returns tau.
@@ -73,8 +78,11 @@ struct Factor {
     return (gap / flipped).zero_where(absent);
   }
 
-  static void run(const Args& args, Group<N> group) {
+  DIFFQR_ROUTINE static void run(const Args& args, Group<N>& group) {
     const Index m = args.m, n = args.n, k = m < n ? m : n;
+    group.will_store(args.q, m, args.p);
+    group.will_store(args.r, args.p, n);
+    group.will_store(args.h, m, n);
     const Matrix<N> a = group.load(args.a, m, n);
     const Matrix<N> unscale = group.take(1, n), tau = group.take(1, k), sign = group.take(1, k);
     // The headroom leaves 2^18 rows their sum of squares; each fourfold more takes a bit.
@@ -89,7 +97,7 @@ struct Factor {
     }
     for (Index j = 0; j < k; ++j) {
       tau(0, j) = make_reflector(a, j);
-      reflect(a, j, tau(0, j).conj(), a, j + 1);
+      reflect(a, j, tau(0, j).conj(), a, j + 1, group.prefetch);
       sign(0, j) = N::make(select(a(j, j).re() < 0, args.positive ? -1 : 1, 1));
     }
     for (Index j = 0; j < n; ++j) {
@@ -98,11 +106,17 @@ struct Factor {
     }
     if (args.q.data) {
       const Matrix<N> q = group.take(m, args.p);
-      for (Index j = 0; j < args.p; ++j) {
-        for (Index i = 0; i < m; ++i) q(i, j) = N{};
-        q(j, j) = j < k ? sign(0, j) : N::make(1);
+      for (Index j = k; j < args.p; ++j) {
+        for (Index i = 0; i < m; ++i) q(i, j) = N::make(i == j);
       }
-      for (Index j = k - 1; j >= 0; --j) reflect(a, j, tau(0, j), q, j);
+      for (Index j = k - 1; j >= 0; --j) {
+        reflect(a, j, tau(0, j), q, j + 1, group.prefetch);
+        // Column j was the identity's until now, so its reflection needs no sum.
+        const N weight = tau(0, j) * sign(0, j).re();
+        for (Index i = 0; i < j; ++i) q(i, j) = N{};
+        q(j, j) = sign(0, j) - weight;
+        for (Index i = j + 1; i < m; ++i) q(i, j) = N{} - a(i, j) * weight;
+      }
       group.store(args.q, q);
     }
     if (args.h.data) group.store(args.h, a), group.store(args.tau, tau);

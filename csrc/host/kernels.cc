@@ -18,7 +18,8 @@ void entry(const void* arguments, const void*, int threads) {
   });
   const auto work = [](const void* shared, Index index, void* scratch) {
     const Args& args = *static_cast<const Args*>(shared);
-    Kernel<N>::run(args, Group<N>(index, args.batch, scratch));
+    Group<N> group(index, args.batch, scratch);
+    Kernel<N>::run(args, group);
   };
   const Index groups = (args.batch + N::lanes - 1) / N::lanes;
   diffqr::host::for_each_group(work, &args, groups, Kernel<N>::cost(args) * groups,
@@ -80,6 +81,7 @@ Function diffqr::host::FIND(const char* op, int dtype) {
   if (!__builtin_strcmp(op, "pullback")) return with_dtype<Pullback>(dtype);
   if (!__builtin_strcmp(op, "solve")) return with_dtype<Solve>(dtype);
   if (!__builtin_strcmp(op, "product")) return with_dtype<Product>(dtype);
+  if (!__builtin_strcmp(op, "sum")) return with_dtype<Sum>(dtype);
   const Function gathers[] = {gather<float, false>, gather<double, false>, gather<float, true>,
                               gather<double, true>};
   return __builtin_strcmp(op, "gather") ? nullptr : gathers[dtype];

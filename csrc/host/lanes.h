@@ -5,6 +5,7 @@
 
 #include "host.h"
 #include "number.h"
+#include "prefetch.h"
 
 namespace {
 
@@ -57,19 +58,27 @@ class Group {
     return {free_ - size(m, n), m, n, 1, m | 1};
   }
 
-  Matrix<N> load(const View& view, Index m, Index n) {
+  // Queues a result's memory, to arrive before it is stored.
+  void will_store(const View& view, Index m, Index n) { queue(view, m, n, first_); }
+
+  // This also queues the next group's matrices.
+  DIFFQR_ROUTINE Matrix<N> load(const View& view, Index m, Index n) {
+    queue(view, m, n, first_ + N::lanes);
     const Matrix<N> to = take(m, n);
     const Index step = view.batch * N::parts;
-    if (count_ == N::lanes && is_dense(view, m, n)) {
-      each_square(view, to, [&](R* first, int r, Reals* const(&entries)[width]) {
-        Register square[width];
-        for (int l = 0; l < width; ++l) {
-          square[l] = *reinterpret_cast<const Unaligned*>(first + l * step);
-        }
-        transpose(square);
-        for (int e = 0; e < width; ++e) entries[e]->at[r] = square[e];
+    const auto read = [step](R* first, int r, Reals* const(&entries)[width]) {
+      Register square[width];
+      for (int l = 0; l < width; ++l) {
+        square[l] = *reinterpret_cast<const Unaligned*>(first + l * step);
+      }
+      transpose(square);
+      for (int e = 0; e < width; ++e) entries[e]->at[r] = square[e];
+    };
+    if (step == 0) {  // one matrix for all lanes
+      to.each([&](Index i, Index j, N& x) {
+        for (int p = 0; p < N::parts; ++p) x.part[p] = entry(view, i, j)[p];
       });
-    } else {
+    } else if (!by_squares(view, to, read)) {
       // Spare lanes repeat the last matrix, so they compute nothing stranger than it does.
       Index start[N::lanes];
       for (int l = 0; l < N::lanes; ++l) start[l] = (first_ + (l < count_ ? l : count_ - 1)) * step;
@@ -85,18 +94,16 @@ class Group {
     return to;
   }
 
-  void store(const View& view, const Matrix<N>& from) const {
+  DIFFQR_ROUTINE void store(const View& view, const Matrix<N>& from) {
     const Index step = view.batch * N::parts;
-    if (count_ == N::lanes && is_dense(view, from.rows, from.columns)) {
-      return each_square(view, from, [&](R* first, int r, Reals* const(&entries)[width]) {
-        Register square[width];
-        for (int e = 0; e < width; ++e) square[e] = entries[e]->at[r];
-        transpose(square);
-        for (int l = 0; l < width; ++l) {
-          *reinterpret_cast<Unaligned*>(first + l * step) = square[l];
-        }
-      });
-    }
+    const auto write = [&](R* first, int r, Reals* const(&entries)[width]) {
+      if (r == 0) prefetch.advance();
+      Register square[width];
+      for (int e = 0; e < width; ++e) square[e] = entries[e]->at[r];
+      transpose(square);
+      for (int l = 0; l < width; ++l) *reinterpret_cast<Unaligned*>(first + l * step) = square[l];
+    };
+    if (by_squares(view, from, write)) return;
     for (int l = 0; l < count_; ++l) {
       const Index start = (first_ + l) * step;
       from.each([&](Index i, Index j, const N& x) {
@@ -106,37 +113,54 @@ class Group {
     }
   }
 
+  Prefetch<N> prefetch;
+
  private:
-  // Whether each matrix is one row-major run that fills a vector at least.
-  static bool is_dense(const View& view, Index m, Index n) {
-    return width > 1 && view.col == 1 && view.row == n && m * n * N::parts >= width;
+  void queue(const View& view, Index m, Index n, Index first) {
+    if (!view.data || view.batch != m * n) return;  // the matrices are not back to back
+    const uintptr_t offset = first * m * n * N::parts * sizeof(R);
+    prefetch.add(reinterpret_cast<uintptr_t>(view.data) + offset, m * n);
   }
 
-  // Cuts that run into vectors, the last overlapping the one before. Calls f(first, r, entries) for
-  // each, with its address in register r's first matrix and the places of its reals in `matrix`.
+  // Calls `each_square` for each run of adjacent entries: the whole matrix, a row or a column.
+  // Returns false if a lane is spare or the runs do not fill a vector.
   template <typename F>
-  void each_square(const View view, const Matrix<N> matrix, F&& f) const {
-    R* const base = entry(view, 0, 0) + first_ * view.batch * N::parts;
-    const Index size = matrix.rows * matrix.columns;
+  bool by_squares(View view, Matrix<N> matrix, F f) const {
+    if (width == 1 || count_ < N::lanes) return false;
+    if (view.col != 1) {
+      if (view.row != 1) return false;
+      view.row = view.col, view.col = 1, matrix = matrix.transposed();
+    }
+    const Index rows = view.row == matrix.columns ? matrix.rows : 1, step = view.batch * N::parts;
+    if (rows * matrix.columns * N::parts < width) return false;
+    for (Index i = 0; i < matrix.rows; i += rows) {
+      const Matrix<N> run{&matrix(i, 0), rows, matrix.columns, matrix.down, matrix.across};
+      each_square(entry(view, i, 0) + first_ * step, step, run, f);
+    }
+    return true;
+  }
+
+  // Cuts a run into vectors, the last overlapping the one before. Calls f(first, r, entries) for
+  // each, with its address in register r's first matrix and the places of its reals in `run`.
+  template <typename F>
+  [[gnu::always_inline]] static void each_square(R* base, Index step, const Matrix<N> run, F f) {
+    const Index size = run.rows * run.columns, turn = run.down - run.columns * run.across;
     constexpr int count = width > N::parts ? width / N::parts : 1;
-    const Index step = view.batch * N::parts;
-    // An integer, since it may point past the array.
-    uintptr_t ahead = reinterpret_cast<uintptr_t>(base) + step * sizeof(Reals);
-    Index i = 0, j = 0;
+    Index at = 0, left = run.columns;  // the next entry's place, and how many its row has left
     for (Index done = 0; done < size; done += count) {
-      if (done + count > size)
-        done = size - count, i = done / matrix.columns, j = done % matrix.columns;
+      if (done + count > size) {
+        done = size - count, left = run.columns - done % run.columns;
+        at = &run(done / run.columns, done % run.columns) - run.data;
+      }
       Reals* entries[width];
       for (int e = 0; e < width; ++e) {
-        entries[e] = &matrix(i, j).part[e % N::parts];
-        if (e % N::parts == N::parts - 1 && ++j == matrix.columns) j = 0, ++i;
+        entries[e] = &run.data[at].part[e % N::parts];
+        if (e % N::parts < N::parts - 1) continue;
+        at += run.across;
+        if (--left == 0) left = run.columns, at += turn;
       }
       for (int r = 0; r < N::registers; ++r)
         f(base + r * width * step + done * N::parts, r, entries);
-      // The next group's memory arrives, in order, while this group is worked on.
-      for (int l = 0; l < N::lanes; ++l, ahead += Reals::bytes) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      }
     }
   }
 
@@ -210,7 +234,7 @@ template <bool Conjugate, typename N>
 
 // Halving a long sum keeps its rounding from growing with n.
 template <bool Conjugate, typename N>
-[[gnu::noinline]] N long_dot(const N* x, Index x_step, const N* y, Index y_step, Index n) {
+DIFFQR_ROUTINE N long_dot(const N* x, Index x_step, const N* y, Index y_step, Index n) {
   const Index half = n / 2;
   return dot<Conjugate>(x, x_step, y, y_step, half) +
          dot<Conjugate>(x + half * x_step, x_step, y + half * y_step, y_step, n - half);

@@ -42,6 +42,7 @@ struct Number {
   Reals re() const { return part[0]; }
   Reals im() const { return Complex ? part[parts - 1] : Reals{}; }
 
+  Number in_registers() const { return make(re().in_registers(), im().in_registers()); }
   Number conj() const { return make(re(), -im()); }
   Number operator-() const { return make(-re(), -im()); }
   Number operator+(Number b) const { return make(re() + b.re(), im() + b.im()); }

@@ -31,17 +31,25 @@ Tile<N> long_tile(const Matrix<N>& a, const Matrix<N>& b, Index i, Index j, Inde
 template <bool ConjA, bool ConjB, typename N>
 [[gnu::always_inline]] inline Tile<N> tile(const Matrix<N>& a, const Matrix<N>& b, Index i, Index j,
                                            Index first, Index last) {
-  if (last - first > kLongestSum) return long_tile<ConjA, ConjB>(a, b, i, j, first, last);
   Tile<N> sum;
-  const N *left[Tile<N>::rows], *right[Tile<N>::columns];
+  if (__builtin_expect(last - first > kLongestSum, 0)) {
+    // Copies, since whatever a call sees has to live in memory on the other path too.
+    const Tile<N> whole = long_tile<ConjA, ConjB>(Matrix<N>(a), Matrix<N>(b), i, j, first, last);
+    sum.each([&](int r, int c) { sum.at[r][c] = whole.at[r][c].in_registers(); });
+    return sum;
+  }
+  Index down[Tile<N>::rows], across[Tile<N>::columns];
   sum.each([&](int r, int c) {
     sum.at[r][c] = N{};
-    left[r] = &a(i + r < a.rows ? i + r : i, 0), right[c] = &b(0, j + c < b.columns ? j + c : j);
+    down[r] = i + r < a.rows ? r * a.down : 0, across[c] = j + c < b.columns ? c * b.across : 0;
   });
+  const N *left = &a(i, 0), *right = &b(0, j);
   for (Index k = first; k < last; ++k) {
+    N x, y[Tile<N>::columns];
     sum.each([&](int r, int c) {
-      const N x = left[r][k * a.across], y = right[c][k * b.down];
-      sum.at[r][c] = sum.at[r][c] + (ConjA ? x.conj() : x) * (ConjB ? y.conj() : y);
+      if (r == 0) y[c] = right[k * b.down + across[c]].in_registers();
+      if (c == 0) x = left[k * a.across + down[r]].in_registers();
+      sum.at[r][c] = sum.at[r][c] + (ConjA ? x.conj() : x) * (ConjB ? y[c].conj() : y[c]);
     });
   }
   return sum;
@@ -49,8 +57,8 @@ template <bool ConjA, bool ConjB, typename N>
 
 // Halving a long sum keeps its rounding from growing with its length.
 template <bool ConjA, bool ConjB, typename N>
-[[gnu::noinline]] Tile<N> long_tile(const Matrix<N>& a, const Matrix<N>& b, Index i, Index j,
-                                    Index first, Index last) {
+DIFFQR_ROUTINE Tile<N> long_tile(const Matrix<N>& a, const Matrix<N>& b, Index i, Index j,
+                                 Index first, Index last) {
   const Index middle = (first + last) / 2;
   Tile<N> sum = tile<ConjA, ConjB>(a, b, i, j, first, middle);
   const Tile<N> rest = tile<ConjA, ConjB>(a, b, i, j, middle, last);
@@ -61,9 +69,10 @@ template <bool ConjA, bool ConjB, typename N>
 // Calls put(i, j, entry) for all of A B, with either factor conjugated. `lower_b` promises zeros
 // above the diagonal of B.
 template <bool ConjA, bool ConjB, typename N, typename F>
-void multiply(const Matrix<N> a, const Matrix<N> b, bool lower_b, F&& put) {
+void multiply(const Matrix<N> a, const Matrix<N> b, bool lower_b, Prefetch<N>& prefetch, F&& put) {
   for (Index i = 0; i < a.rows; i += Tile<N>::rows) {
     for (Index j = 0; j < b.columns; j += Tile<N>::columns) {
+      prefetch.advance();
       const Tile<N> sum = tile<ConjA, ConjB>(a, b, i, j, lower_b ? j : 0, a.columns);
       sum.each([&](int r, int c) {
         if (i + r < a.rows && j + c < b.columns) put(i + r, j + c, sum.at[r][c]);

@@ -7,6 +7,10 @@
 
 #include <cstdint>
 
+// A function with everything inlined but other routines. Left to itself, the compiler spends its
+// budget for growth and then calls even a vector sum.
+#define DIFFQR_ROUTINE [[gnu::noinline, gnu::flatten]]
+
 namespace {
 
 template <typename T, int Registers>
@@ -18,7 +22,7 @@ struct Vector {
 
   Vector() = default;
   Vector(T x) {
-    for (Register& r : at) r = Register{} + x;
+    for (Register& r : at) r = x - Register{};  // a sum would lose the sign of a zero
   }
 
   // The vector whose registers are f(0), f(1), ..., with their bits unchanged.
@@ -32,6 +36,17 @@ struct Vector {
   template <typename U>
   static Vector from_bits(Vector<U, Registers> x) {
     return from([&](int r) { return x.at[r]; });
+  }
+
+  // The same value, loaded once. GCC would else read it from memory at each use.
+  [[gnu::always_inline]] Vector in_registers() const {
+    return from([&](int r) {
+      Register x = at[r];
+#ifdef __AVX__
+      asm("" : "+v"(x));
+#endif
+      return x;
+    });
   }
 
   friend Vector operator-(Vector a) {

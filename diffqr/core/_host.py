@@ -30,6 +30,8 @@ class HostTarget(Target):
         if name not in host.FASTER:
             return False
         batch = math.prod(shapes[0][:-2])
+        if name == "qr_pullback" and host.pulls_back_chunks(batch, *shapes[0][-2:], shapes[1][-1]):
+            return True
         m, n = max((shape[-2:] for shape in shapes), key=math.prod)
         real_size = ITEM_SIZE[dtype] // (2 if "complex" in dtype else 1)
         lanes = self.lane_bytes // real_size

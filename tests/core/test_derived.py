@@ -37,7 +37,10 @@ def triangle(batch, m, n, dtype):
 @pytest.mark.parametrize(
     ("name", "shape"),
     cases(
-        host=[(5, 5, 5), (13, 5, 5), (5, 5, 21), (7, 7, 3), (100, 70, 70)],
+        host=[
+            *[(5, 5, 5), (13, 5, 5), (5, 5, 21), (7, 7, 3), (100, 70, 70)],
+            *[(5000, 3, 3), (7003, 19, 19)],  # in chunks of rows, with none or a few left over
+        ],
         emulator=[(30, 30, 30)],
         toy=[
             *[(5, 5, 5), (13, 5, 5), (5, 5, 21), (7, 7, 3), (100, 6, 6), (2500, 3, 3)],

@@ -1,15 +1,22 @@
-"""The recipes of the CPU. Each is one step, since its kernels take matrices of any size."""
+"""The recipes of the CPU. Its kernels take matrices of any size, so most recipes are one step."""
 
 from collections.abc import Callable
 
 from .._kernel import Kernel
-from .._program import Argument, Program
+from .._program import WORKSPACE, Argument, Program, ceil_div
 from .._view import View
 from .triangular import as_right_solve
 
+# Measured on Zen 3 with AVX2, against the BLAS of torch and JAX.
+_CHUNK = 200  # rows; no power of two, which would put all lanes in one cache set
+_FEWEST_CHUNKS = 24
+_MOST_CHUNKED_COLUMNS = 32
+_MOST_CHUNKED_BATCH = 16  # more can fill the lanes themselves
 
-def _launch(program: Program, op: str, *arguments: Argument) -> None:
-    width = "scalar" if program.batch == 1 else "lanes"
+
+def _launch(program: Program, op: str, *arguments: Argument, count: int | None = None) -> None:
+    """`count` is how many matrices the kernel takes, if not the batch."""
+    width = "scalar" if (count or program.batch) == 1 else "lanes"
     program.launch(Kernel("host", f"{op} {program.dtype} {width}", 1), 1, *arguments)
 
 
@@ -24,9 +31,54 @@ def geqrf(program: Program, x: View, h: View, tau: View) -> None:
     _launch(program, "factor", x, None, None, h, tau, *sizes, False)
 
 
+def pulls_back_chunks(batch: int, m: int, p: int, n: int) -> bool:
+    """Whether the lanes of a pullback take chunks of one matrix's rows, for Q (m, p), R (p, n)."""
+    narrow = 0 < p == n <= _MOST_CHUNKED_COLUMNS
+    return narrow and batch <= _MOST_CHUNKED_BATCH and m >= _FEWEST_CHUNKS * _CHUNK
+
+
 def qr_pullback(program: Program, q: View, r: View, *others: View | None, rtol: float) -> None:
+    if pulls_back_chunks(program.batch, q.rows, q.columns, r.columns):
+        for i in range(program.batch):
+            with program.scope():
+                views = [v and v.from_matrix(i).replace(batch_stride=0) for v in (q, r, *others)]
+                _pull_back_chunks(program, float(rtol), *views)
+        return
     sizes = program.batch, q.rows, q.columns, r.columns
-    _launch(program, "pullback", q, r, *others, *sizes, float(rtol))
+    _launch(program, "pullback", q, r, *others, None, *sizes, float(rtol))
+
+
+def _chunks(x: View) -> list[tuple[int, View]]:
+    """One matrix as stacks of chunks, with their counts: the whole chunks, and any rows left."""
+    count, rest = divmod(x.rows, _CHUNK)
+    whole = x[:_CHUNK, :].replace(batch_stride=_CHUNK * x.row_stride)
+    return [(count, whole), (1, x[count * _CHUNK :, :])] if rest else [(count, whole)]
+
+
+def _gram(program: Program, q: View, q_bar: View) -> View:
+    """``Q^H Qbar`` of one matrix, as the sum over its chunks."""
+    n, terms = q.columns, ceil_div(q.rows, _CHUNK)
+    gram = View(WORKSPACE, program.reserve(n * n), n, n, 0, n, 1)
+    parts = View(WORKSPACE, program.reserve(terms * n * n), n, n, n * n, n, 1)
+    out = parts
+    for (count, a), (_, b) in zip(_chunks(q), _chunks(q_bar), strict=True):
+        _launch(program, "product", a.H, b, out, count, n, a.rows, n, count=count)
+        out = out.from_matrix(count)
+    # Each entry of the result has a lane.
+    by_entry = [v.replace(batch_stride=1, column_stride=n * n) for v in (parts, gram)]
+    _launch(program, "sum", *by_entry, n * n, 1, terms, count=n * n)
+    return gram
+
+
+def _pull_back_chunks(program: Program, rtol: float, *views: View | None) -> None:
+    """Two passes over one tall matrix. Given Q^H Qbar, a row of Xbar needs no other row."""
+    q, r, q_bar, r_bar, x_bar = views
+    assert q and x_bar
+    n, gram = q.columns, q_bar and _gram(program, q, q_bar)
+    for i, (count, rows) in enumerate(_chunks(q)):
+        rows_bar, out = (v and _chunks(v)[i][1] for v in (q_bar, x_bar))
+        operands = rows, r, rows_bar, r_bar, out, gram
+        _launch(program, "pullback", *operands, count, rows.rows, n, n, rtol, count=count)
 
 
 def solve_triangular(
