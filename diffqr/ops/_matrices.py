@@ -71,6 +71,14 @@ def column_scales(xp: Any, x: Array) -> Array:
     return (xp.nextafter(size, 2 * size) - size) * (1 / eps)
 
 
+def extremes(xp: Any, r: Array) -> tuple[float, float]:
+    """The least magnitude on the diagonals of `r`, and the greatest anywhere. It reads values."""
+    least = float(xp.min(xp.abs(xp.linalg.diagonal(r))))
+    if is_complex(xp, r):
+        return least, float(xp.max(xp.abs(r)))
+    return least, max(float(xp.max(r)), -float(xp.min(r)))  # with no array of magnitudes
+
+
 def indices(scope: Scope, x: Array) -> Array:
     """The whole numbers that an op gave in its own dtype, as integers."""
     library = scope.library

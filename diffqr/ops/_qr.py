@@ -3,7 +3,7 @@
 from typing import Any
 
 from diffqr.ops._matmul import matmul
-from diffqr.ops._matrices import column_scales, identity, is_empty, pad_columns, zeros
+from diffqr.ops._matrices import column_scales, extremes, identity, is_empty, pad_columns, zeros
 from diffqr.ops._op import Array, Arrays, Op, Rules, Scope, Shape
 from diffqr.ops._qr_rules import QR_PULLBACK, QR_PUSHFORWARD
 from diffqr.ops._reflectors import GEQRF
@@ -16,11 +16,23 @@ def _shapes(x: Shape, mode: str, *options: Any) -> tuple[Shape, ...]:
     return ((*batch, p, n),) if mode == "r" else ((*batch, m, p), (*batch, p, n))
 
 
+def _least_safe(xp: Any, x: Array) -> float:
+    """The magnitudes from this to its reciprocal have normal squares."""
+    return float(xp.finfo(x.dtype).smallest_normal) ** 0.5
+
+
 def _is_in_range(xp: Any, x: Array) -> Array:
     """Whether each column is zero, or so far from the limits that its squares are normal."""
-    size = xp.max(xp.abs(x), axis=-2)
-    least = float(xp.finfo(size.dtype).smallest_normal) ** 0.5
+    size, least = xp.max(xp.abs(x), axis=-2), _least_safe(xp, x)
     return xp.all((size == 0) | ((size > least) & (size < 1 / least)))
+
+
+def _pivots_show_range(xp: Any, r: Array) -> bool:
+    """A quicker proof of `_is_in_range`, for an R in which every column has a pivot."""
+    if r.shape[-2] < r.shape[-1]:
+        return False
+    (pivot, entry), least = extremes(xp, r), _least_safe(xp, r)
+    return pivot > least and entry < 1 / least
 
 
 def _factor(scope: Scope, x: Array, mode: str) -> Arrays:
@@ -35,7 +47,8 @@ def _factor(scope: Scope, x: Array, mode: str) -> Arrays:
 
     if library.uses_lapack(x):  # R then shows whether the passes that scale x can be spared
         factors = library.qr(x, mode)
-        return factors if _is_in_range(xp, factors[-1]) else scaled()
+        r = factors[-1]
+        return factors if _pivots_show_range(xp, r) or _is_in_range(xp, r) else scaled()
     # A branch would wait for a GPU, whose route is "never", or for every part of a split batch.
     if scope.route == "never" or any(size != 1 for size in x.shape[:-2]):
         return scaled()

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from diffqr.ops._matmul import matmul
-from diffqr.ops._matrices import adjoint, identity, is_complex, is_empty, pad_columns, total, zeros
+from diffqr.ops._matrices import adjoint, extremes, identity, is_complex, is_empty, pad_columns, total, zeros
 from diffqr.ops._op import Array, Arrays, Op, Scope, Shape
 from diffqr.ops._triangular import solve_triangular
 
@@ -42,17 +42,17 @@ def divider(
 ) -> Callable[[Array], Array]:
     """``b -> b R1^-1`` or ``b R1^-H`` over the live pivots; the columns of dead ones are zero."""
     xp, k = scope.xp, min(r.shape[-2:])
-    if k == 0:
+    if is_empty(r):
         return lambda b: b
     solve = partial(solve_triangular, scope, left=False, adjoint=adjoint)
-    size = xp.abs(scope.library.stop_gradient(r[..., :k, :]))
-    rtol = threshold(rtol, k, float(xp.finfo(size.dtype).eps))
+    values = scope.library.stop_gradient(r[..., :k, :])
+    rtol = threshold(rtol, k, float(xp.finfo(r.dtype).eps))
     # On the route "never" this code may be under a transform, which cannot read a value.
     if scope.route != "never" and scope.library.uses_lapack(r):
-        largest = xp.max(size, axis=(-2, -1))[..., None]
-        if bool(xp.all(xp.linalg.diagonal(size) > rtol * largest)):  # then no pivot is dead
+        pivot, entry = extremes(xp, values)
+        if pivot > rtol * entry:  # then no pivot is dead
             return partial(solve, r[..., :k, :k])
-    dead = _dead_pivots(xp, size, rtol)
+    dead = _dead_pivots(xp, xp.abs(values), rtol)
     columns, rows = dead[..., None, :], dead[..., None]
     r1 = xp.where(rows | columns, identity(scope, k, k, r), r[..., :k, :k])
     live = scope.library.cast(~columns, r.dtype)
