@@ -19,6 +19,7 @@ from tests.core.machines import (
     machine,
     wide,
 )
+from tests.core.test_derived import reference_pullback, triangle
 from tests.libraries import as_tuple
 
 on_the_cpu = pytest.mark.libraries("numpy", "torch", "jax")
@@ -109,6 +110,21 @@ def test_a_large_pullback_masks_dead_pivots_if_there_are_any(lib, dtype, deficie
     live = np.arange(150) != (5 if deficient else -1)
     assert_close(x_bar[:, live], weight[:, live], 512)
     assert np.isfinite(x_bar).all() and runs == 0
+
+
+@pytest.mark.libraries("numpy", "torch")
+@once
+@pytest.mark.parametrize(("dtype", "dead"), [("float32", []), ("complex128", [7, 300])])
+@pytest.mark.parametrize(
+    "shape", [(385, 385, 385), (400, 385, 385), (385, 385, 400), (400, 400, 385)], ids=str
+)
+def test_a_pullback_in_halves_follows_the_rule(lib, shape, dtype, dead):
+    m, p, n = shape
+    q, r = np.linalg.qr(gaussian((m, p), dtype)).Q, triangle(1, p, n, dtype)[0]
+    r[dead, dead] = 0
+    inputs = q, r, gaussian((m, p), dtype, 2), gaussian((p, n), dtype, 3)
+    x_bar, _ = counted(lambda: lib.call(diffqr.qr_pullback, *inputs))
+    assert_close(x_bar, reference_pullback(*map(wide, inputs), 0), 32)
 
 
 @on_the_cpu

@@ -5,15 +5,26 @@ for square Q), and low(X) is the strict lower triangle of X plus half its diagon
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from diffqr.ops._matmul import matmul
-from diffqr.ops._matrices import adjoint, extremes, identity, is_complex, is_empty, pad_columns, total, zeros
+from diffqr.ops._matrices import (
+    adjoint,
+    extremes,
+    identity,
+    is_complex,
+    is_empty,
+    leading,
+    pad_columns,
+    total,
+    zeros,
+)
 from diffqr.ops._op import Array, Arrays, Op, Scope, Shape
 from diffqr.ops._triangular import solve_triangular
 
 EPS = {"float32": 2.0**-23, "complex64": 2.0**-23, "float64": 2.0**-52, "complex128": 2.0**-52}
+# Pivots from which skipping a block of zeros repays the copies; measured in torch on Zen 3.
+_FEWEST_HALVED = 384
 
 
 def threshold(rtol: float | None, k: int, eps: float) -> float:
@@ -37,26 +48,61 @@ def _dead_pivots(xp: Any, size: Array, rtol: float) -> Array:
     return xp.linalg.diagonal(square) <= rtol * reference
 
 
+def _is_eager(scope: Scope, r: Array) -> bool:
+    """Whether BLAS runs each step at once. On the route "never", a transform may be tracing."""
+    return scope.route != "never" and scope.library.uses_lapack(r)
+
+
+def _mask(scope: Scope, r: Array, rtol: float | None) -> Arrays:
+    """R1 with the identity at its dead pivots, and a row of ones at the others, or None for all."""
+    xp, k = scope.xp, min(r.shape[-2:])
+    values, r1 = scope.library.stop_gradient(r[..., :k, :]), r[..., :k, :k]
+    rtol = threshold(rtol, k, float(xp.finfo(r.dtype).eps))
+    if _is_eager(scope, r):
+        pivot, entry = extremes(xp, values)
+        if pivot > rtol * entry:
+            return r1, None
+    dead = _dead_pivots(xp, xp.abs(values), rtol)
+    columns, rows = dead[..., None, :], dead[..., None]
+    r1 = xp.where(rows | columns, identity(scope, k, k, r), r1)
+    return r1, scope.library.cast(~columns, r.dtype)
+
+
 def divider(
     scope: Scope, r: Array, rtol: float | None, *, adjoint: bool
 ) -> Callable[[Array], Array]:
-    """``b -> b R1^-1`` or ``b R1^-H`` over the live pivots; the columns of dead ones are zero."""
-    xp, k = scope.xp, min(r.shape[-2:])
+    """``b -> b R1^-1`` or ``b R1^-H`` over the live pivots; the columns of dead ones are zero.
+
+    A `b` with fewer than k columns is divided by that leading block of R1.
+    """
     if is_empty(r):
         return lambda b: b
-    solve = partial(solve_triangular, scope, left=False, adjoint=adjoint)
-    values = scope.library.stop_gradient(r[..., :k, :])
-    rtol = threshold(rtol, k, float(xp.finfo(r.dtype).eps))
-    # On the route "never" this code may be under a transform, which cannot read a value.
-    if scope.route != "never" and scope.library.uses_lapack(r):
-        pivot, entry = extremes(xp, values)
-        if pivot > rtol * entry:  # then no pivot is dead
-            return partial(solve, r[..., :k, :k])
-    dead = _dead_pivots(xp, xp.abs(values), rtol)
-    columns, rows = dead[..., None, :], dead[..., None]
-    r1 = xp.where(rows | columns, identity(scope, k, k, r), r[..., :k, :k])
-    live = scope.library.cast(~columns, r.dtype)
-    return lambda b: solve(r1, b * live)  # several times as fast as a where
+    r1, live = _mask(scope, r, rtol)
+
+    def divide(b: Array) -> Array:
+        k = b.shape[-1]
+        if live is not None:
+            b = b * leading(live, 1, k)  # several times as fast as a where
+        return solve_triangular(scope, leading(r1, k, k), b, left=False, adjoint=adjoint)
+
+    return divide
+
+
+def _times_adjoint(scope: Scope, a: Array, r: Array, half: int) -> Array:
+    """``a R^H``, leaving out the zeros below the first `half` columns of R."""
+    if not half:
+        return matmul(scope, a, r, adjoint_b=True)
+    left = matmul(scope, a, r[..., :half, :], adjoint_b=True)
+    right = matmul(scope, a[..., half:], r[..., half:, half:], adjoint_b=True)
+    return scope.xp.concat([left, right], axis=-1)
+
+
+def _divide_lower(scope: Scope, divide: Callable[[Array], Array], b: Array, half: int) -> Array:
+    """``b R1^-H`` for a lower triangular `b`, without the zeros beside its first `half` rows."""
+    if not half:
+        return divide(b)
+    top = pad_columns(scope, divide(b[..., :half, :half]), b.shape[-1])
+    return scope.xp.concat([top, divide(b[..., half:, :])], axis=-2)
 
 
 def _pullback_shapes(q: Shape, r: Shape, *rest: Any) -> tuple[Shape, ...]:
@@ -75,6 +121,7 @@ def _pullback(
     k = min(p, n)
     if is_empty(r) or (q_bar is None and r_bar is None):
         return (zeros(scope, _pullback_shapes(q.shape, r.shape)[0], q),)
+    half = k // 2 if k >= _FEWEST_HALVED and _is_eager(scope, r) else 0
 
     def block(rows: int, columns: int) -> Arrays:
         """The leading block of M, and of Q^H Qbar."""
@@ -82,7 +129,7 @@ def _pullback(
         if q_bar is not None:
             from_q = matmul(scope, q[..., :rows], q_bar[..., :columns], adjoint_a=True)
         if r_bar is not None:
-            from_r = matmul(scope, r_bar[..., :rows, :], r[..., :columns, :], adjoint_b=True)
+            from_r = _times_adjoint(scope, r_bar[..., :rows, :], r[..., :columns, :], half)
         if from_q is None:
             return from_r, None
         return (-from_q if from_r is None else from_r - from_q), from_q
@@ -96,7 +143,7 @@ def _pullback(
         return low - overlap if tall else low
 
     divide = divider(scope, r, rtol, adjoint=True)
-    small = divide(coefficients())
+    small = _divide_lower(scope, divide, coefficients(), 0 if tall else half)
     x_bar = matmul(scope, q, total(pad_columns(scope, small, n), r_bar))
     return (x_bar + divide(q_bar) if tall else x_bar,)
 
