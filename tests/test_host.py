@@ -10,6 +10,7 @@ import scipy.linalg
 
 import diffqr
 from diffqr import core
+from diffqr.cli.bench import _accuracy as gate
 from tests.core.machines import (
     DTYPES,
     INSTRUCTION_SETS,
@@ -20,6 +21,7 @@ from tests.core.machines import (
     wide,
 )
 from tests.core.test_derived import reference_pullback, triangle
+from tests.core.test_factor import assert_passes_gate
 from tests.libraries import as_tuple
 
 on_the_cpu = pytest.mark.libraries("numpy", "torch", "jax")
@@ -160,6 +162,14 @@ def test_a_pullback_gives_the_same_bits_in_any_layout(name, shape, dtype):
         lambda x: np.broadcast_to(x[:1], x.shape),
     ):
         np.testing.assert_array_equal(pullback(lay_out), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_every_family_passes_the_gate_in_chunks(name, dtype):
+    # One at a time, since a batch of all the families would fill the lanes itself.
+    for a in gate.mixed_batch(np.random.default_rng(0), 5003, 24, dtype):
+        assert_passes_gate(a, *machine(name, dtype).qr(a))
 
 
 @pytest.mark.libraries("torch")

@@ -25,12 +25,19 @@ class HostTarget(Target):
         self.lane_bytes = available[self.instruction_set]
         self.description = f"CPU kernels, {self.instruction_set}"
 
-    def suits(self, name: str, dtype: str, shapes: Sequence[tuple[int, ...]]) -> bool:
-        """Whether the kernels beat LAPACK at op `name`, for inputs of these shapes."""
+    def suits(
+        self, name: str, dtype: str, shapes: Sequence[tuple[int, ...]], mode: str | None = None
+    ) -> bool:
+        """Whether the kernels beat LAPACK at op `name`, for inputs of these shapes.
+
+        `mode` is that of `qr`. Without it, Q may be complete, which cannot be formed in chunks.
+        """
         if name not in host.FASTER:
             return False
-        batch = math.prod(shapes[0][:-2])
-        if name == "qr_pullback" and host.pulls_back_chunks(batch, *shapes[0][-2:], shapes[1][-1]):
+        batch, (m, p) = math.prod(shapes[0][:-2]), shapes[0][-2:]
+        if name == "qr_pullback" and host.takes_chunks(batch, m, p, shapes[1][-1]):
+            return True
+        if mode in ("reduced", "r") and host.takes_chunks(batch, m, p, p):
             return True
         m, n = max((shape[-2:] for shape in shapes), key=math.prod)
         real_size = ITEM_SIZE[dtype] // (2 if "complex" in dtype else 1)

@@ -1,6 +1,7 @@
 """The recipes of the CPU. Its kernels take matrices of any size, so most recipes are one step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from .._kernel import Kernel
 from .._program import WORKSPACE, Argument, Program, ceil_div
@@ -20,10 +21,60 @@ def _launch(program: Program, op: str, *arguments: Argument, count: int | None =
     program.launch(Kernel("host", f"{op} {program.dtype} {width}", 1), 1, *arguments)
 
 
+def takes_chunks(batch: int, m: int, p: int, n: int) -> bool:
+    """Whether the lanes take chunks of one matrix's rows, where Q is m x p and R is p x n."""
+    narrow = 0 < p == n <= _MOST_CHUNKED_COLUMNS
+    return narrow and batch <= _MOST_CHUNKED_BATCH and m >= _FEWEST_CHUNKS * _CHUNK
+
+
+def _one_by_one(program: Program, *views: View | None) -> Iterator[list[Any]]:
+    """The views of each matrix in turn, which reuse the same scratch."""
+    for i in range(program.batch):
+        with program.scope():
+            yield [v and v.from_matrix(i).replace(batch_stride=0) for v in views]
+
+
+def _dense(program: Program, rows: int, columns: int) -> View:
+    """Scratch for one matrix."""
+    return View(WORKSPACE, program.reserve(rows * columns), rows, columns, 0, columns, 1)
+
+
+def _stack(x: View, rows: int) -> View:
+    """One matrix as a stack of its blocks of that many rows."""
+    return x[:rows, :].replace(batch_stride=rows * x.row_stride)
+
+
+def _copy(program: Program, out: View, x: View) -> None:
+    gather(program, out, x, [(x.rows, x.row_stride), (x.columns, x.column_stride)])
+
+
 def qr(program: Program, x: View, *outputs: View, mode: str, positive: bool) -> None:
     q, r = (None, outputs[0]) if mode == "r" else outputs
+    if takes_chunks(program.batch, x.rows, r.rows, x.columns):
+        for views in _one_by_one(program, x, q, r):
+            _factor_chunks(program, positive, *views)
+        return
     sizes = program.batch, x.rows, x.columns, r.rows
     _launch(program, "factor", x, q, r, None, None, *sizes, positive)
+
+
+def _factor_chunks(program: Program, positive: bool, x: View, q: View | None, r: View) -> None:
+    """TSQR of one matrix; `q` may be `x`. At least n rows stay out, which keeps LAPACK's signs."""
+    m, n = x.rows, x.columns
+    count = (m - n) // _CHUNK
+    if count < 2:
+        return _launch(program, "factor", x, q, r, None, None, 1, m, n, n, positive, count=1)
+    top = m - count * _CHUNK
+    summary = _dense(program, top + count * n, n)
+    chunks, blocks = _stack(x[top:, :], _CHUNK), _stack(summary[top:, :], n)
+    bases = q and _stack(q[top:, :], _CHUNK)
+    sizes = count, _CHUNK, n, n
+    _copy(program, summary, x[:top, :])
+    _launch(program, "factor", chunks, bases, blocks, None, None, *sizes, False, count=count)
+    _factor_chunks(program, positive, summary, q and summary, r)
+    if q:
+        _copy(program, q, summary[:top, :])
+        _launch(program, "product", bases, blocks, bases, *sizes, count=count)
 
 
 def geqrf(program: Program, x: View, h: View, tau: View) -> None:
@@ -31,18 +82,10 @@ def geqrf(program: Program, x: View, h: View, tau: View) -> None:
     _launch(program, "factor", x, None, None, h, tau, *sizes, False)
 
 
-def pulls_back_chunks(batch: int, m: int, p: int, n: int) -> bool:
-    """Whether the lanes of a pullback take chunks of one matrix's rows, for Q (m, p), R (p, n)."""
-    narrow = 0 < p == n <= _MOST_CHUNKED_COLUMNS
-    return narrow and batch <= _MOST_CHUNKED_BATCH and m >= _FEWEST_CHUNKS * _CHUNK
-
-
 def qr_pullback(program: Program, q: View, r: View, *others: View | None, rtol: float) -> None:
-    if pulls_back_chunks(program.batch, q.rows, q.columns, r.columns):
-        for i in range(program.batch):
-            with program.scope():
-                views = [v and v.from_matrix(i).replace(batch_stride=0) for v in (q, r, *others)]
-                _pull_back_chunks(program, float(rtol), *views)
+    if takes_chunks(program.batch, q.rows, q.columns, r.columns):
+        for views in _one_by_one(program, q, r, *others):
+            _pull_back_chunks(program, float(rtol), *views)
         return
     sizes = program.batch, q.rows, q.columns, r.columns
     _launch(program, "pullback", q, r, *others, None, *sizes, float(rtol))
@@ -51,15 +94,14 @@ def qr_pullback(program: Program, q: View, r: View, *others: View | None, rtol: 
 def _chunks(x: View) -> list[tuple[int, View]]:
     """One matrix as stacks of chunks, with their counts: the whole chunks, and any rows left."""
     count, rest = divmod(x.rows, _CHUNK)
-    whole = x[:_CHUNK, :].replace(batch_stride=_CHUNK * x.row_stride)
+    whole = _stack(x, _CHUNK)
     return [(count, whole), (1, x[count * _CHUNK :, :])] if rest else [(count, whole)]
 
 
 def _gram(program: Program, q: View, q_bar: View) -> View:
     """``Q^H Qbar`` of one matrix, as the sum over its chunks."""
     n, terms = q.columns, ceil_div(q.rows, _CHUNK)
-    gram = View(WORKSPACE, program.reserve(n * n), n, n, 0, n, 1)
-    parts = View(WORKSPACE, program.reserve(terms * n * n), n, n, n * n, n, 1)
+    gram, parts = _dense(program, n, n), _stack(_dense(program, terms * n, n), n)
     out = parts
     for (count, a), (_, b) in zip(_chunks(q), _chunks(q_bar), strict=True):
         _launch(program, "product", a.H, b, out, count, n, a.rows, n, count=count)
@@ -70,10 +112,16 @@ def _gram(program: Program, q: View, q_bar: View) -> View:
     return gram
 
 
-def _pull_back_chunks(program: Program, rtol: float, *views: View | None) -> None:
+def _pull_back_chunks(
+    program: Program,
+    rtol: float,
+    q: View,
+    r: View,
+    q_bar: View | None,
+    r_bar: View | None,
+    x_bar: View,
+) -> None:
     """Two passes over one tall matrix. Given Q^H Qbar, a row of Xbar needs no other row."""
-    q, r, q_bar, r_bar, x_bar = views
-    assert q and x_bar
     n, gram = q.columns, q_bar and _gram(program, q, q_bar)
     for i, (count, rows) in enumerate(_chunks(q)):
         rows_bar, out = (v and _chunks(v)[i][1] for v in (q_bar, x_bar))
