@@ -10,6 +10,8 @@ from .plans import host
 # The kernels are unblocked, so they win only while their matrices stay in the cache.
 _MOST_SCRATCH = 2**20  # bytes of one matrix in every lane; a common size of the L2
 _SCALAR_WORK = 2**14  # m n min(m, n) for a matrix that has a vector to itself
+# TSQR does more arithmetic than LAPACK, and wins only from this size; measured in torch on Zen 3.
+_TREE_ROWS, _TREE_COLUMNS = 50_000, 8
 
 
 class HostTarget(Target):
@@ -37,8 +39,8 @@ class HostTarget(Target):
         batch, (m, p) = math.prod(shapes[0][:-2]), shapes[0][-2:]
         if name == "qr_pullback" and host.takes_chunks(batch, m, p, shapes[1][-1]):
             return True
-        if mode in ("reduced", "r") and host.takes_chunks(batch, m, p, p):
-            return True
+        if mode in ("reduced", "r") and m >= _TREE_ROWS and p >= _TREE_COLUMNS:
+            return host.takes_chunks(batch, m, p, p)
         m, n = max((shape[-2:] for shape in shapes), key=math.prod)
         real_size = ITEM_SIZE[dtype] // (2 if "complex" in dtype else 1)
         lanes = self.lane_bytes // real_size
