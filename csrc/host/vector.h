@@ -9,7 +9,11 @@
 
 // A function with everything inlined but other routines. Left to itself, the compiler spends its
 // budget for growth and then calls even a vector sum.
+#ifdef __SANITIZE_ADDRESS__  // instrumenting so much inlined code takes many minutes
+#define DIFFQR_ROUTINE [[gnu::noinline]]
+#else
 #define DIFFQR_ROUTINE [[gnu::noinline, gnu::flatten]]
+#endif
 
 namespace {
 
