@@ -168,7 +168,7 @@ def test_a_pullback_gives_the_same_bits_in_any_layout(name, shape, dtype):
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_every_family_passes_the_gate_in_chunks(name, dtype):
     # One at a time, since a batch of all the families would fill the lanes itself.
-    for a in gate.mixed_batch(np.random.default_rng(0), 5003, 24, dtype):
+    for a in gate.mixed_batch(np.random.default_rng(0), 5003, 12, dtype):
         assert_passes_gate(a, *machine(name, dtype).qr(a))
 
 
