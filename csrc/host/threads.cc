@@ -8,6 +8,7 @@
 #include <vector>
 
 #ifdef __linux__
+#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 #endif
@@ -28,6 +29,21 @@ int default_threads() {
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
 #endif
   return std::max(1u, std::thread::hardware_concurrency());
+}
+
+// Linux may queue a new thread behind its creator, and leave it there for milliseconds while other
+// cores idle. Barring the creator's core for a moment moves it, and binds it to nothing.
+void move_off_this_core([[maybe_unused]] std::thread& thread) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  const int here = sched_getcpu();
+  if (here < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t elsewhere = allowed;
+  CPU_CLR(here, &elsewhere);
+  if (pthread_setaffinity_np(thread.native_handle(), sizeof elsewhere, &elsewhere) == 0) {
+    pthread_setaffinity_np(thread.native_handle(), sizeof allowed, &allowed);
+  }
+#endif
 }
 
 struct alignas(64) Line {
@@ -77,7 +93,9 @@ void for_each_group(void (*work)(const void*, int64_t, void*), const void* argum
   std::vector<std::thread> others;
   others.reserve(threads - 1);
   try {
-    for (int thread = 1; thread < threads; ++thread) others.emplace_back(run, thread);
+    for (int thread = 1; thread < threads; ++thread) {
+      move_off_this_core(others.emplace_back(run, thread));
+    }
   } catch (const std::system_error&) {
     // The threads that did start, and this one, take the rest.
   }
