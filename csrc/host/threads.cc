@@ -8,6 +8,7 @@
 #include <vector>
 
 #ifdef __linux__
+#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 #endif
@@ -30,8 +31,27 @@ int default_threads() {
   return std::max(1u, std::thread::hardware_concurrency());
 }
 
+// Linux may queue a new thread behind its creator, and leave it there for milliseconds while other
+// cores idle. Barring the creator's core for a moment moves it, and binds it to nothing.
+void move_off_this_core([[maybe_unused]] std::thread& thread) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  const int here = sched_getcpu();
+  if (here < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t elsewhere = allowed;
+  CPU_CLR(here, &elsewhere);
+  if (pthread_setaffinity_np(thread.native_handle(), sizeof elsewhere, &elsewhere) == 0) {
+    pthread_setaffinity_np(thread.native_handle(), sizeof allowed, &allowed);
+  }
+#endif
+}
+
 struct alignas(64) Line {
   char bytes[64];
+};
+
+struct alignas(Line) Counter {
+  std::atomic<int64_t> value{0};
 };
 
 }  // namespace
@@ -54,20 +74,28 @@ void for_each_group(void (*work)(const void*, int64_t, void*), const void* argum
   const size_t lines = scratch_bytes / sizeof(Line) + 1;
   const std::unique_ptr<Line[]> scratch(new Line[lines * threads]);
 
-  // Work is taken in portions, so a thread that starts late or not at all holds nothing up.
-  const int64_t portion = std::max<int64_t>(1, count / (8 * threads));
-  std::atomic<int64_t> next{0};
+  // Each thread starts on a share of its own, so that two seldom fault on the same huge page, which
+  // both would clear. It then helps the others, so one that starts late holds nothing up.
+  const int64_t portion = std::max<int64_t>(1, count / (64 * threads));
+  const auto start = [&](int share) { return count * share / threads; };
+  std::vector<Counter> taken(threads);
   const auto run = [&](int thread) {
-    for (int64_t first; (first = next.fetch_add(portion)) < count;) {
-      for (int64_t i = first; i < std::min(first + portion, count); ++i) {
-        work(arguments, i, &scratch[lines * thread]);
+    for (int turn = 0; turn < threads; ++turn) {
+      const int share = (thread + turn) % threads;
+      const int64_t end = start(share + 1);
+      for (int64_t first; (first = start(share) + taken[share].value.fetch_add(portion)) < end;) {
+        for (int64_t i = first; i < std::min(first + portion, end); ++i) {
+          work(arguments, i, &scratch[lines * thread]);
+        }
       }
     }
   };
   std::vector<std::thread> others;
   others.reserve(threads - 1);
   try {
-    for (int thread = 1; thread < threads; ++thread) others.emplace_back(run, thread);
+    for (int thread = 1; thread < threads; ++thread) {
+      move_off_this_core(others.emplace_back(run, thread));
+    }
   } catch (const std::system_error&) {
     // The threads that did start, and this one, take the rest.
   }
