@@ -24,8 +24,8 @@ class CupyBackend(NdarrayBackend):
     def export(self, x: Array) -> Any:
         return x.__dlpack__(stream=-1)  # the default records an event, which breaks graph capture
 
-    def target(self, op: Op, inputs: Arrays, route: str) -> core.Target | None:
-        return choose_target(op, inputs, _PLATFORM, inputs[0].data.device_id, route)
+    def target(self, op: Op, inputs: Arrays, options: Options, route: str) -> core.Target | None:
+        return choose_target(op, inputs, options, _PLATFORM, inputs[0].data.device_id, route)
 
     def stream(self) -> int:
         return cupy.cuda.get_current_stream().ptr
@@ -48,7 +48,7 @@ class CupyBackend(NdarrayBackend):
         if index != cupy.cuda.runtime.getDevice():  # CuPy allocates on the current device
             with cupy.cuda.Device(index):
                 return self.apply(op, inputs, options, route)
-        target = self.target(op, inputs, route)
+        target = self.target(op, inputs, options, route)
         if target is None:
             inputs = tuple(None if x is None else self.readable(x) for x in inputs)
             return super().apply(op, inputs, options, "never")

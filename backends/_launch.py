@@ -25,13 +25,16 @@ def refuse_core(op: Op, where: str, route: str) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _suits_host(plan: str, dtype: object, shapes: tuple[Shape, ...]) -> bool:
-    return core.host_target().suits(plan, str(dtype).rpartition(".")[2], shapes)
+def _suits_host(op: Op, dtype: object, shapes: tuple[Shape, ...], options: Options) -> bool:
+    assert op.plan is not None
+    mode = dict(zip(op.options, options, strict=True)).get("mode")
+    return core.host_target().suits(op.plan, str(dtype).rpartition(".")[2], shapes, mode)
 
 
 def choose_target(
     op: Op,
     inputs: Arrays,
+    options: Options,
     platform: str,
     index: int,
     route: str,
@@ -52,7 +55,7 @@ def choose_target(
         target = core.get_target(platform, index)
         if platform == "cpu" and route == "auto":
             shapes = tuple([x.shape for x in inputs if x is not None])
-            if not _suits_host(op.plan, inputs[0].dtype, shapes):
+            if not _suits_host(op, inputs[0].dtype, shapes, options):
                 return None
             target = core.host_target()
         elif target.recipes and op.plan not in target.recipes:

@@ -41,7 +41,7 @@ class NdarrayBackend(Backend):
         """A DLPack capsule of `x`, made without ordering any streams."""
 
     @abstractmethod
-    def target(self, op: Op, inputs: Arrays, route: str) -> core.Target | None:
+    def target(self, op: Op, inputs: Arrays, options: Options, route: str) -> core.Target | None:
         """`choose_target` for the device of the inputs."""
 
     def stream(self) -> int:
@@ -65,7 +65,7 @@ class NdarrayBackend(Backend):
         precedent = None if route == "never" else self._precedent(op, inputs, options)
         if precedent is None or (problem := precedent.problem) is None:
             return None
-        if not problem.target.gpu and self.target(op, inputs, route) is not problem.target:
+        if not problem.target.gpu and self.target(op, inputs, options, route) is not problem.target:
             return None
         return self._run(problem, inputs)
 

@@ -24,11 +24,11 @@ class NumpyBackend(NdarrayBackend):
     def export(self, x: Array) -> Any:
         return x.__dlpack__(max_version=(1, 0))  # the legacy capsule refuses read-only arrays
 
-    def target(self, op: Op, inputs: Arrays, route: str) -> core.Target | None:
-        return choose_target(op, inputs, "cpu", 0, route)
+    def target(self, op: Op, inputs: Arrays, options: Options, route: str) -> core.Target | None:
+        return choose_target(op, inputs, options, "cpu", 0, route)
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
-        target = self.target(op, inputs, route)
+        target = self.target(op, inputs, options, route)
         if target is None:
             return self.run_portable(op, inputs, options, inner_route("cpu", route))
         return self.rerun(op, inputs, options, route) or self.launch(target, op, inputs, options)

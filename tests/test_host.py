@@ -131,6 +131,17 @@ def test_a_pullback_in_halves_follows_the_rule(lib, shape, dtype, dead):
 
 @on_the_cpu
 @once
+@pytest.mark.parametrize("mode", ["reduced", "r"])
+def test_a_very_tall_matrix_is_factored_in_the_core(lib, mode):
+    a = gaussian((50_001, 8), "float32")
+    factors, runs = counted(lambda: lib.call(lambda x: diffqr.qr(x, mode=mode), a))
+    assert_close(as_tuple(factors)[-1], np.linalg.qr(wide(a), mode="r"), 16)
+    assert runs == 1
+    assert not core.host_target().suits("qr", "float32", [a.shape], "complete")
+
+
+@on_the_cpu
+@once
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 @pytest.mark.parametrize("shape", [(6001, 1), (2, 9037, 12)], ids=str)
 def test_a_tall_matrix_is_pulled_back_in_the_core(lib, shape, dtype):

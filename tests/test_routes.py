@@ -126,8 +126,8 @@ def test_without_the_core_cuda_arrays_get_one_warning_and_the_portable_route(lib
 def test_the_warning_comes_once_for_all_ops_and_devices():
     with pytest.warns(RuntimeWarning, match="portable route: NVRTC is missing") as caught:
         for op in diffqr.ops.OPS.values():
-            assert _launch.choose_target(op, (), "cuda", 0, "auto") is None
-            assert _launch.choose_target(op, (), "cuda", 1, "auto") is None
+            assert _launch.choose_target(op, (), (), "cuda", 0, "auto") is None
+            assert _launch.choose_target(op, (), (), "cuda", 1, "auto") is None
     assert len(caught) == 1
 
 

@@ -195,7 +195,9 @@ def _lower_value(platform: str, ctx: Any, *operands: Any, step: Call) -> Any:
     exporting = ctx.module_context.lowering_parameters.for_export
     route = "never" if exporting and step.route == "auto" else step.route
     index = first_gpu() if platform == "cuda" else 0
-    target = choose_target(op, tuple(ctx.avals_in), platform, index, route, register_handler)
+    target = choose_target(
+        op, tuple(ctx.avals_in), step.options, platform, index, route, register_handler
+    )
     if target is None:
         formula = functools.partial(step.formula, route=inner_route(platform, route))
         return mlir.lower_fun(formula, multiple_results=True)(ctx, *operands)

@@ -42,12 +42,13 @@ else:
         return torch.cuda.current_stream(index).cuda_stream
 
 
-def target_for(op: Op, inputs: Arrays, route: str) -> core.Target | None:
+def target_for(op: Op, inputs: Arrays, options: Options, route: str) -> core.Target | None:
     """`choose_target` for the device of the inputs."""
     first = inputs[0]
     if first.is_cuda:
-        return choose_target(op, inputs, _GPU_PLATFORM, first.get_device(), route)
-    return choose_target(op, inputs, "cpu" if first.is_cpu else first.device.type, 0, route)
+        return choose_target(op, inputs, options, _GPU_PLATFORM, first.get_device(), route)
+    platform = "cpu" if first.is_cpu else first.device.type
+    return choose_target(op, inputs, options, platform, 0, route)
 
 
 def may_have_tangent(x: Tensor) -> bool:
@@ -79,8 +80,10 @@ def launch_constants(
         return None
     precedent = find_precedent(op, options, *description)
     problem = precedent.problem
+    if problem is None and not checked:
+        return None
     if problem is None or not problem.target.gpu:
-        if (problem is None and not checked) or not (target := target_for(op, inputs, route)):
+        if (target := target_for(op, inputs, options, route)) is None:
             return None
         if problem is None or problem.target is not target:
             problem = precedent.problem = _problem(target, op, inputs, options)

@@ -51,7 +51,7 @@ def run_operator(op: Op, inputs: Arrays, options: Options, route: str) -> Arrays
     """Call the operator of `op`."""
     x = inputs[0]
     eager_qr = x.is_cpu and op is QR and route == "auto" and type(x) is torch.Tensor
-    if eager_qr and target_for(op, inputs, route) is None:
+    if eager_qr and target_for(op, inputs, options, route) is None:
         route = _LAPACK
     outputs = OPERATORS[op](*inputs, *options, route)
     return outputs if isinstance(outputs, tuple) else (outputs,)
@@ -62,7 +62,7 @@ def _lay_out(y: torch.Tensor, route: str) -> torch.Tensor:
 
 
 def _run(backend: Backend, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
-    if route != _LAPACK and (target := target_for(op, inputs, route)):
+    if route != _LAPACK and (target := target_for(op, inputs, options, route)):
         return launch(target, op, inputs, options)
     # Compiled graphs count on the layout that the fake kernel states, and on owning the result.
     scope = Scope(backend, inner_route(inputs[0].device.type, route))

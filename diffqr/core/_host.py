@@ -28,11 +28,11 @@ class HostTarget(Target):
         self.description = f"CPU kernels, {self.instruction_set}"
 
     def suits(
-        self, name: str, dtype: str, shapes: Sequence[tuple[int, ...]], mode: str | None = None
+        self, name: str, dtype: str, shapes: Sequence[tuple[int, ...]], mode: str | None
     ) -> bool:
         """Whether the kernels beat LAPACK at op `name`, for inputs of these shapes.
 
-        `mode` is that of `qr`. Without it, Q may be complete, which cannot be formed in chunks.
+        `mode` is that of `qr`, whose complete Q cannot be formed in chunks.
         """
         if name not in host.FASTER:
             return False
