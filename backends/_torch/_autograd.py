@@ -18,7 +18,7 @@ from torch.func import debug_unwrap, vjp
 from diffqr.backends import is_dtensor
 from diffqr.backends._launch import pushforward_route
 from diffqr.backends._masks import merge, pick
-from diffqr.backends._torch._core import may_have_tangent
+from diffqr.backends._torch._core import launch_constants, may_have_tangent
 from diffqr.backends._torch._operators import LIBRARY, OPERATORS, run_operator
 from diffqr.ops import Arrays, Library, Op, Options, Scope
 
@@ -116,7 +116,8 @@ class Call(Step):
         return _Function.apply(self, *inputs) if record else self.evaluate(inputs)
 
     def evaluate(self, inputs: Arrays) -> Arrays:
-        return run_operator(self.op, inputs, self.options, self.route)
+        arguments = self.op, inputs, self.options, self.route
+        return launch_constants(*arguments, checked=True) or run_operator(*arguments)
 
     def save(self, inputs: Arrays, outputs: Arrays) -> Arrays:
         return inputs if self.op.rules is None else self.op.saved(inputs, outputs)

@@ -61,9 +61,14 @@ def may_have_tangent(x: Tensor) -> bool:
 
 def launch(target: core.Target, op: Op, inputs: Arrays, options: Options) -> Arrays:
     """Run `op` from within its operator."""
-    size = inputs[0].dtype.itemsize  # the core reads whole, aligned elements
-    inputs = tuple([x.clone() if x is not None and x.data_ptr() % size else x for x in inputs])
+    inputs = tuple([None if x is None else _readable(x) for x in inputs])
     return _run(_problem(target, op, inputs, options), inputs)
+
+
+def _readable(x: Tensor) -> Tensor:
+    """`x` with its values in memory, as whole, aligned elements."""
+    x = x.resolve_conj().resolve_neg()
+    return x.clone() if x.data_ptr() % x.dtype.itemsize else x
 
 
 def launch_constants(

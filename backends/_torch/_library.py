@@ -14,7 +14,7 @@ from diffqr.backends._backend import Backend
 from diffqr.backends._containers import CONTAINERS
 from diffqr.backends._torch._autograd import Call, register_derivative
 from diffqr.backends._torch._core import launch_constants
-from diffqr.backends._torch._operators import define_operator
+from diffqr.backends._torch._operators import define_operator, evaluate
 from diffqr.ops import OPS, Arrays, Op, Options
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -121,6 +121,13 @@ class TorchBackend(Backend):
         return _substitute(t, b, upper=upper, left=False, unitriangular=unit_diagonal)
 
 
+class _WithinOperator(TorchBackend):
+    """Runs the parts of a portable form, which no transform sees, without their own operators."""
+
+    def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+        return evaluate(self, op, inputs, options, route)
+
+
 def _substitute(t: Tensor, b: Tensor, **options: bool) -> Tensor:
     dtype = _exact_dtype(t)
     return _linalg(torch.linalg.solve_triangular, t.to(dtype), b.to(dtype), **options).to(t.dtype)
@@ -141,9 +148,10 @@ def _eye(m: int, n: int | None = None, /, *, k: int = 0, **options: Any) -> Tens
 # Batched gradients (is_grads_batched, vectorize=True) know torch.cat, but not its alias concat.
 _REPLACED = {"concat": torch.cat, "conj": _conj, "eye": _eye}
 BACKEND = TorchBackend("torch", SimpleNamespace(**vars(array_api_compat.torch) | _REPLACED))
+_WITHIN = _WithinOperator("torch", BACKEND.xp)
 
 for _op in OPS.values():
-    define_operator(BACKEND, _op)
+    define_operator(_WITHIN, _op)
     register_derivative(BACKEND, _op)
 
 for _container in CONTAINERS:

@@ -26,7 +26,10 @@ def define_operator(backend: Backend, op: Op) -> None:
     count = len(op.inputs)
 
     def kernel(*arguments: Any) -> Any:
-        outputs = _run(backend, op, arguments[:count], arguments[count:-1], arguments[-1])
+        route = arguments[-1]
+        outputs = evaluate(backend, op, arguments[:count], arguments[count:-1], route)
+        # Compiled graphs count on the layout that the fake kernel states, and on owning the result.
+        outputs = tuple([_lay_out(y.resolve_conj(), route).detach() for y in outputs])
         return outputs if len(outputs) > 1 else outputs[0]
 
     def fake(*arguments: Any) -> Any:
@@ -61,10 +64,9 @@ def _lay_out(y: torch.Tensor, route: str) -> torch.Tensor:
     return y.mT.contiguous().mT if route == _LAPACK else y.contiguous()
 
 
-def _run(backend: Backend, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+def evaluate(backend: Backend, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+    """The values of `op`, in any layout, from within an operator."""
     if route != _LAPACK and (target := target_for(op, inputs, options, route)):
         return launch(target, op, inputs, options)
-    # Compiled graphs count on the layout that the fake kernel states, and on owning the result.
     scope = Scope(backend, inner_route(inputs[0].device.type, route))
-    outputs = op.portable(scope, *inputs, *options)
-    return tuple(_lay_out(y.resolve_conj(), route).detach() for y in outputs)
+    return op.portable(scope, *inputs, *options)

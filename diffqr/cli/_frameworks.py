@@ -18,7 +18,6 @@ DTYPES = ("float32", "float64", "complex64", "complex128")
 Function = Callable[..., Any]
 
 _BUDGET_SECONDS = 0.05  # for the repeats of one measurement
-_ROUNDS = 7
 
 
 def median_ms(measure: Callable[[], float], *, least: int = 3) -> float:
@@ -84,11 +83,13 @@ class Framework:
 
         return once
 
-    def in_turns_ms(self, fs: Sequence[Function], args: Sequence[Any]) -> list[float]:
+    def in_turns_ms(
+        self, fs: Sequence[Function], args: Sequence[Any], rounds: int = 7
+    ) -> list[float]:
         """`call_ms` of each function, in rounds, so that a change in load meets them all."""
         timers = [self._timer(f, args) for f in fs]
-        rounds = [[median_ms(timer) for timer in timers] for _ in range(_ROUNDS)]
-        return np.median(rounds, axis=0).tolist()
+        times = [[median_ms(timer) for timer in timers] for _ in range(rounds)]
+        return np.median(times, axis=0).tolist()
 
     def call_ms(self, f: Function, args: Sequence[Any], *, brief: bool = False) -> float:
         """The time of a whole call, until its result is ready.

@@ -33,6 +33,10 @@ _WORKLOADS = {
 }
 _TINY_SINGLE_QR = 20  # the first workload's factor for qr in float32
 _ROUNDS = 5
+_CLOSE_ROUNDS = 31
+
+Contest = tuple[Framework, Sequence[Function], Sequence[Any]]
+"""A framework, diffqr's function and any of its own, and their arguments."""
 
 
 def _processor() -> str:
@@ -64,9 +68,28 @@ class Setting:
         self.rates: dict[str, float] = {}
 
 
-def _settled_ms(framework: Framework, f: Function, args: Sequence[Any]) -> float:
+def _settle() -> None:
     sleep(0.1)  # another library's threads spin for a while after its last call
-    return framework.call_ms(f, args)
+
+
+def _all(contests: Sequence[Contest]) -> list[list[float]]:
+    """The time of each function. All take turns, so that a change in the load meets them all."""
+
+    def time(framework: Framework, f: Function, args: Sequence[Any]) -> float:
+        _settle()
+        return framework.call_ms(f, args)
+
+    rounds = [[[time(w, f, args) for f in fs] for w, fs, args in contests] for _ in range(_ROUNDS)]
+    return [np.median(times, axis=0).tolist() for times in zip(*rounds, strict=True)]
+
+
+def _pairs(contests: Sequence[Contest]) -> list[list[float]]:
+    """The same, where only those of one framework are compared, and may differ by a few percent."""
+    times = []
+    for framework, fs, args in contests:
+        _settle()
+        times.append(framework.in_turns_ms(fs, args, _CLOSE_ROUNDS if len(fs) > 1 else 1))
+    return times
 
 
 def _measure(frameworks: Sequence[Framework], problem: Problem, op: str, must: float | None) -> Row:
@@ -74,18 +97,15 @@ def _measure(frameworks: Sequence[Framework], problem: Problem, op: str, must: f
     shapes = [(m, n), (m, k), (k, n)][: 1 if op == "qr" else 3]
     x, *bars = (rng.standard_normal((batch, *shape)).astype(dtype) for shape in shapes)
     row: Row = {"error_eps": check_pullback(*diffqr.qr(x), *bars) if bars else check_qr(x)}
-    calls: dict[tuple[str, bool], tuple[Framework, Function, list[Any]]] = {}
+    contests = []
     for framework in frameworks:
-        args = [framework.put(a) for a in (x, *bars)]
-        f = framework.with_backward(diffqr.qr) if bars else diffqr.qr
-        calls[framework.name, True] = framework, f, args
-        if theirs := framework.own(op):
-            calls[framework.name, False] = framework, theirs, args
-    # In turns, so that a change in the machine's load meets them all.
-    rounds = [[_settled_ms(*call) for call in calls.values()] for _ in range(_ROUNDS)]
-    times = dict(zip(calls, np.median(rounds, axis=0).tolist(), strict=True))
-    ours = {name: ms for (name, is_ours), ms in times.items() if is_ours}
-    own = {name: ms for (name, is_ours), ms in times.items() if not is_ours}
+        fs = [framework.with_backward(diffqr.qr) if bars else diffqr.qr, framework.own(op)]
+        contests.append((framework, [f for f in fs if f], [framework.put(a) for a in (x, *bars)]))
+    times = dict(
+        zip([f.name for f in frameworks], (_all if must else _pairs)(contests), strict=True)
+    )
+    ours = {name: ms[0] for name, ms in times.items()}
+    own = {name: ms[1] for name, ms in times.items() if len(ms) > 1}
     if not bars:
         scipy_qr = functools.partial(scipy.linalg.qr, mode="economic", check_finite=False)
         own["scipy"] = frameworks[0].call_ms(scipy_qr, [x], brief=True)

@@ -19,7 +19,7 @@ Caller = Callable[[Framework], Any]
 """The function that does some work in a framework, or None if it has none."""
 
 _MOST_CALLS = 64  # in one graph
-_BRIEF_MS = 0.5  # the host's load sways a shorter call, so its contenders take turns
+_BRIEF_MS = 1.5  # the host's load sways a shorter call, so its contenders take turns
 
 
 def function(op: str) -> Function:
