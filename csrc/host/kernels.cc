@@ -1,7 +1,7 @@
 // The CPU kernels for one instruction set. The build defines LANE_BYTES, and FIND as the name of
 // this copy's function in host.h.
-#include "derived.h"
 #include "factor.h"
+#include "pullback.h"
 
 namespace {
 
