@@ -89,8 +89,7 @@ class TorchBackend(Backend):
             from diffqr.backends._torch._dynamo import apply_in_graph
 
             return apply_in_graph(op.name, inputs, options, route)
-        outputs = launch_constants(op, inputs, options, route, checked=True)
-        return outputs or Call(self, op, options, route).apply(inputs)
+        return Call(self, op, options, route).apply(inputs)
 
     def stop_gradient(self, x: Tensor) -> Tensor:
         return x.detach()

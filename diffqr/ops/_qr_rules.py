@@ -88,21 +88,30 @@ def divider(
     return divide
 
 
-def _times_adjoint(scope: Scope, a: Array, r: Array, half: int) -> Array:
-    """``a R^H``, leaving out the zeros below the first `half` columns of R."""
-    if not half:
-        return matmul(scope, a, r, adjoint_b=True)
-    left = matmul(scope, a, r[..., :half, :], adjoint_b=True)
-    right = matmul(scope, a[..., half:], r[..., half:, half:], adjoint_b=True)
-    return scope.xp.concat([left, right], axis=-1)
+# With a `half`, these two skip a triangle's largest block of zeros, and sum in place.
 
 
-def _divide_lower(scope: Scope, divide: Callable[[Array], Array], b: Array, half: int) -> Array:
-    """``b R1^-H`` for a lower triangular `b`, without the zeros beside its first `half` rows."""
+def _less_product(scope: Scope, d: Array, a: Array, r: Array, half: int) -> Array:
+    """``d - a R^H``. With a `half`, it overwrites `d`."""
     if not half:
-        return divide(b)
-    top = pad_columns(scope, divide(b[..., :half, :half]), b.shape[-1])
-    return scope.xp.concat([top, divide(b[..., half:, :])], axis=-2)
+        product = matmul(scope, a, r, adjoint_b=True)
+        return -product if d is None else d - product
+    d = zeros(scope, (*a.shape[:-1], r.shape[-2]), a) if d is None else d
+    d[..., :half] -= matmul(scope, a, r[..., :half, :], adjoint_b=True)
+    d[..., half:] -= matmul(scope, a[..., half:], r[..., half:, half:], adjoint_b=True)
+    return d
+
+
+def _plus_quotient(
+    scope: Scope, c: Array, divide: Callable[[Array], Array], b: Array, n: int, half: int
+) -> Array:
+    """``c + [b R1^-H, 0]``, of `n` columns. With a `half`, `b` must be lower triangular."""
+    if not half:
+        return total(pad_columns(scope, divide(b), n), c)
+    c = zeros(scope, (*b.shape[:-1], n), b) if c is None else scope.xp.astype(c, c.dtype, copy=True)
+    c[..., :half, :half] += divide(b[..., :half, :half])
+    c[..., half:, : b.shape[-1]] += divide(b[..., half:, :])
+    return c
 
 
 def _pullback_shapes(q: Shape, r: Shape, *rest: Any) -> tuple[Shape, ...]:
@@ -121,30 +130,27 @@ def _pullback(
     k = min(p, n)
     if is_empty(r) or (q_bar is None and r_bar is None):
         return (zeros(scope, _pullback_shapes(q.shape, r.shape)[0], q),)
-    half = k // 2 if k >= _FEWEST_HALVED and _is_eager(scope, r) else 0
+    half = k // 2 if m == k >= _FEWEST_HALVED and _is_eager(scope, r) else 0
 
     def block(rows: int, columns: int) -> Arrays:
-        """The leading block of M, and of Q^H Qbar."""
-        from_q = from_r = None
+        """The leading block of -M, and of Q^H Qbar, which only a tall matrix may use."""
+        from_q = None
         if q_bar is not None:
             from_q = matmul(scope, q[..., :rows], q_bar[..., :columns], adjoint_a=True)
-        if r_bar is not None:
-            from_r = _times_adjoint(scope, r_bar[..., :rows, :], r[..., :columns, :], half)
-        if from_q is None:
-            return from_r, None
-        return (-from_q if from_r is None else from_r - from_q), from_q
+        if r_bar is None:
+            return from_q, from_q
+        return _less_product(scope, from_q, r_bar[..., :rows, :], r[..., :columns, :], half), from_q
 
     tall = p < m and q_bar is not None
 
     def coefficients() -> Array:  # a function, so that its temporaries are freed early
-        m_left, overlap = block(p, k)
-        m_top = m_left if p == k else block(k, p)[0]
-        low = _low(xp, adjoint(xp, m_top) - m_left)
+        left, overlap = block(p, k)
+        top = left if p == k else block(k, p)[0]
+        low = _low(xp, left - adjoint(xp, top))
         return low - overlap if tall else low
 
     divide = divider(scope, r, rtol, adjoint=True)
-    small = _divide_lower(scope, divide, coefficients(), 0 if tall else half)
-    x_bar = matmul(scope, q, total(pad_columns(scope, small, n), r_bar))
+    x_bar = matmul(scope, q, _plus_quotient(scope, r_bar, divide, coefficients(), n, half))
     return (x_bar + divide(q_bar) if tall else x_bar,)
 
 
