@@ -10,7 +10,6 @@ from diffqr.backends import find_backend
 from diffqr.ops import Array
 
 _WITHOUT_ENGINE = {"DTensor": "backward or torch.autograd.grad", "dask": "qr_pullback"}
-_tapes: dict[object, Engine] = {}
 
 
 def find_engine(x: Any) -> Engine | None:
@@ -26,8 +25,6 @@ def find_engine(x: Any) -> Engine | None:
         from diffqr.autodiff import _jax
 
         return _jax.ENGINE
-    if backend in _tapes:
-        return _tapes[backend]
     if backend.name in _WITHOUT_ENGINE:
         raise TypeError(
             f"diffqr's transforms and namespace do not take {backend.name} arrays. "
@@ -35,7 +32,7 @@ def find_engine(x: Any) -> Engine | None:
         )
     from diffqr.autodiff.tape import find_tape
 
-    return _tapes.setdefault(backend, find_tape(backend))
+    return find_tape(backend)
 
 
 def first_array(leaves: Sequence[Any]) -> Array:

@@ -17,7 +17,7 @@ def arrays_in(x: Any) -> list[Array]:
 
 
 def has_kind(x: Any, kind: type) -> bool:
-    """Whether `x` is of that kind, or holds one that is in nested lists and tuples."""
+    """Whether `x` is of that kind, or is a nest of lists and tuples with such a leaf."""
     if isinstance(x, (list, tuple)):
         return any(has_kind(item, kind) for item in x)
     return isinstance(x, kind)

@@ -135,13 +135,11 @@ class TapeArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        state = self._state
-        return (state.slot if type(state) is Tracer else state).shape
+        return bare(self._state).shape
 
     @property
     def dtype(self) -> Any:
-        state = self._state
-        return (state.slot if type(state) is Tracer else state).dtype
+        return bare(self._state).dtype
 
     @property
     def ndim(self) -> int:

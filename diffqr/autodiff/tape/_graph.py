@@ -172,17 +172,11 @@ def sweep(
         else:
             g = tuple(map(dense, map(cotangents.pop, out, itertools.repeat(None))))
         for slot, rule, saved, args, kwargs in edges:
-            if lift is not None:
-                saved = [*map(lift, saved)]
-            if type(g) is not Uniform:
-                result = rule(xp, g, *saved, *args, **kwargs)
-            elif rule in TAKE_UNIFORM:
-                result = rule(xp, g, *saved, *args, **kwargs)
-                if saved and id(result) in map(id, saved):
-                    result = g.dense() * result  # a gradient never shares the memory of a value
-            else:
+            if type(g) is Uniform and rule not in TAKE_UNIFORM:
                 g = g.dense()
-                result = rule(xp, g, *saved, *args, **kwargs)
+            result = rule(xp, g, *(saved if lift is None else map(lift, saved)), *args, **kwargs)
+            if type(g) is Uniform and saved and id(result) in map(id, saved):
+                result = g.dense() * result  # a gradient never shares the memory of a value
             if type(slot) is Slot:
                 _accumulate(xp, cotangents, slot, result)
             else:

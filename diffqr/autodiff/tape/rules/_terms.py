@@ -24,7 +24,7 @@ def conj(xp: Any, x: Array) -> Array:
     """The conjugate of an array or a Python scalar, at no cost if it is real."""
     if isinstance(x, (int, float, complex)):
         return x.conjugate()
-    return xp.conj(x) if kind(x.dtype) is Kind.COMPLEX else x
+    return xp.conj(x) if is_complex(x) else x
 
 
 def adjoint(xp: Any, x: Array) -> Array:
