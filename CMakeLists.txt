@@ -14,7 +14,7 @@ execute_process(
 
 nanobind_add_module(
   _launcher NOMINSIZE
-  csrc/host/threads.cc
+  csrc/host/common/threads.cc
   csrc/launcher/cuda.cc
   csrc/launcher/ffi.cc
   csrc/launcher/module.cc
@@ -26,7 +26,7 @@ target_link_libraries(_launcher PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
 # The CPU kernels are built once for each instruction set, and chosen at run time.
 function(add_host_kernels name lane_bytes)
-  add_library(${name} OBJECT csrc/host/kernels.cc)
+  add_library(${name} OBJECT csrc/host/common/kernels.cc)
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_compile_features(${name} PRIVATE cxx_std_17)
   target_compile_definitions(${name} PRIVATE FIND=find_${name} LANE_BYTES=${lane_bytes})

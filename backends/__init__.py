@@ -36,10 +36,10 @@ def find_backend(x: object) -> Backend | None:
     if torch is not None and isinstance(x, torch.Tensor):
         if not torch.compiler.is_dynamo_compiling() and type(x) in _by_type:
             return _by_type[type(x)]
-        from diffqr.backends._torch import BACKEND
+        from diffqr.backends.torch import BACKEND
 
         if type(x) is not torch.Tensor and is_dtensor(x):
-            from diffqr.backends._torch import _dtensor
+            from diffqr.backends.torch import _dtensor
 
             return _dtensor.BACKEND
         return BACKEND
@@ -77,11 +77,11 @@ def _load_backend(x: object) -> Backend | None:
 
         return _cupy.BACKEND
     if compat.is_jax_namespace(xp):
-        from diffqr.backends import _jax
+        from diffqr.backends import jax
 
-        return _jax.BACKEND
+        return jax.BACKEND
     if compat.is_dask_namespace(xp):
-        from diffqr.backends import _dask
+        from diffqr.backends.sharded import _dask
 
         return _dask.BACKEND
     return _generic_backend(xp)
@@ -98,12 +98,12 @@ def share_containers(base: object) -> None:
     """Load the adapters whose transforms may be handed a container of `base`."""
     backend = find_backend(base)
     if backend is not None and backend.name == "numpy" and "jax" in sys.modules:
-        import diffqr.backends._jax  # noqa: F401
+        import diffqr.backends.jax  # noqa: F401
 
 
 def enter_route(route: str) -> AbstractContextManager[None]:
     """A context in which this thread's calls take `route`."""
     if "jax" in sys.modules:
         # jax.jit looks its cache up before any array reaches diffqr.
-        import diffqr.backends._jax  # noqa: F401
+        import diffqr.backends.jax  # noqa: F401
     return take_route(route)

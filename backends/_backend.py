@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diffqr.backends._launch import refuse_core
+from diffqr.backends._prepare import refuse_core
 from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape
 
 _PRECISIONS = ("float32", "float64", "complex64", "complex128")

@@ -8,8 +8,8 @@ import array_api_compat.cupy as xp
 import cupy
 
 from diffqr import core
-from diffqr.backends._launch import choose_target
 from diffqr.backends._ndarray import NdarrayBackend
+from diffqr.backends._prepare import choose_target
 from diffqr.ops import Array, Arrays, Op, Options
 
 _PLATFORM = "rocm" if cupy.cuda.runtime.is_hip else "cuda"

@@ -7,7 +7,7 @@ import numpy as np
 
 from diffqr import core
 from diffqr.backends._backend import Backend
-from diffqr.backends._launch import Precedent, Problem, find_precedent, find_problem
+from diffqr.backends._prepare import Precedent, Problem, find_precedent, find_problem
 from diffqr.ops import Array, Arrays, Op, Options
 
 

@@ -7,8 +7,8 @@ import array_api_compat.numpy as xp
 import numpy as np
 
 from diffqr import core
-from diffqr.backends._launch import choose_target, inner_route
 from diffqr.backends._ndarray import NdarrayBackend
+from diffqr.backends._prepare import choose_target, inner_route
 from diffqr.ops import Array, Arrays, Op, Options
 
 

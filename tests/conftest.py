@@ -5,7 +5,7 @@ import os
 import pytest
 
 import diffqr
-from tests.libraries import LIBRARIES, load
+from tests.support.libraries import LIBRARIES, load
 
 # Several workers, and three frameworks in each, share one GPU.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -52,7 +52,7 @@ def lib(request):
     name, route = request.param
     library = load(name)
     if route == "core" and not library.on_gpu:
-        from tests.emulator import install
+        from tests.support.emulator import install
 
         install()
     library.uses_core = route == "core"

@@ -10,7 +10,7 @@
 
 #include <cstring>
 
-#include "../host/host.h"
+#include "../host/common/host.h"
 #include "ffi.h"
 #include "plan.h"
 #include "tensors.h"

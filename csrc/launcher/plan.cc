@@ -4,7 +4,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "../host/host.h"
+#include "../host/common/host.h"
 
 namespace diffqr {
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from diffqr.autodiff._engine import Engine, Flat, Pullback
 from diffqr.autodiff._namespace import with_own_functions
-from diffqr.backends._jax import BACKEND
+from diffqr.backends.jax import BACKEND
 from diffqr.ops import Array, Arrays
 
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from diffqr.frontend import einsum, qr
+from diffqr.frontend._einsum import einsum
+from diffqr.frontend.qr._qr import qr
 
 
 class Namespace:

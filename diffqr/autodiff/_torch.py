@@ -10,7 +10,7 @@ from torch import Tensor
 from diffqr.autodiff import _creation
 from diffqr.autodiff._engine import Engine, Flat, Pullback
 from diffqr.autodiff._namespace import with_own_functions
-from diffqr.backends._torch import BACKEND
+from diffqr.backends.torch import BACKEND
 from diffqr.ops import Arrays
 
 

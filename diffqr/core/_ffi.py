@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ._planner import Layout, Options, get_plan
-from ._registry import get_target, host_target
-from ._target import Plan, Target, launcher
+from diffqr.core._registry import get_target, host_target
+from diffqr.core.runtime._planner import Layout, Options, get_plan
+from diffqr.core.runtime._target import Plan, Target, launcher
 
 
 def ffi_version() -> tuple[int, int]:

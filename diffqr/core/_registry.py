@@ -2,9 +2,9 @@
 
 import functools
 
-from ._cuda import CudaTarget
-from ._host import HostTarget
-from ._target import Target
+from diffqr.core.cpu._target import HostTarget
+from diffqr.core.cuda._target import CudaTarget
+from diffqr.core.runtime._target import Target
 
 _gpus: dict[int, Target] = {}
 _stand_in: list[Target] = []

@@ -9,7 +9,7 @@ from typing import Any
 
 from diffqr import core
 from diffqr.backends import ROUTES, current_route, enter_route
-from diffqr.frontend._options import choice
+from diffqr.frontend.checks._options import choice
 
 
 def use_core(when: str) -> AbstractContextManager[None]:

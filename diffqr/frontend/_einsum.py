@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from diffqr import ops
 from diffqr.backends import current_route
-from diffqr.frontend._form import diagonal_of
-from diffqr.frontend._operands import Operands
-from diffqr.frontend._structured import Diagonal
-from diffqr.frontend._types import A, Operand
+from diffqr.frontend.checks._operands import Operands
+from diffqr.frontend.checks._types import A, Operand
+from diffqr.frontend.structured._classes import Diagonal
+from diffqr.frontend.structured._form import diagonal_of
 from diffqr.ops import Array
 
 Labels = list[str]

@@ -3,8 +3,8 @@
 from typing import Any
 
 from diffqr.backends import find_backend
-from diffqr.frontend._form import Stored
-from diffqr.frontend._options import choice, flag
+from diffqr.frontend.checks._options import choice, flag
+from diffqr.frontend.structured._form import Stored
 from diffqr.ops import Array
 
 _ONE_PART = {"DTensor": "x.to_local() or x.full_tensor()", "dask": "x.compute()"}
@@ -37,10 +37,10 @@ def from_dlpack(x: Any, /, *, backend: Any, device: Any = None, copy: bool | Non
     >>> np.shares_memory(diffqr.from_dlpack(x, backend="numpy"), x)
     True
     """
-    from diffqr.backends import _dlpack
+    from diffqr.backends import dlpack
 
     if isinstance(backend, str):
-        choice("from_dlpack", "backend", backend, tuple(_dlpack.LIBRARIES))
+        choice("from_dlpack", "backend", backend, tuple(dlpack.LIBRARIES))
     elif not hasattr(backend, "from_dlpack") and getattr(backend, "__name__", "") != "jax":
         raise TypeError(
             "from_dlpack: backend must be a library's name or a namespace with from_dlpack, "
@@ -60,4 +60,4 @@ def from_dlpack(x: Any, /, *, backend: Any, device: Any = None, copy: bool | Non
             f"from_dlpack: x must lie on one device, got a {owner.name} array. "
             f"Pass {_ONE_PART[owner.name]}."
         )
-    return _dlpack.transfer(x, _dlpack.find_endpoint(backend), device, copy)
+    return dlpack.transfer(x, dlpack.find_endpoint(backend), device, copy)

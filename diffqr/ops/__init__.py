@@ -2,20 +2,20 @@
 
 import copyreg
 
-from diffqr.ops._conjugate import CONJUGATED
 from diffqr.ops._library import Library
-from diffqr.ops._lstsq import LSTSQ
-from diffqr.ops._matmul import MATMUL
 from diffqr.ops._matrices import identity, indices, pad_rows, zeros
 from diffqr.ops._op import Array, Arrays, Op, Options, Rules, Scope, Shape
-from diffqr.ops._qr import QR, QR_R
-from diffqr.ops._qr_rules import QR_PULLBACK, QR_PUSHFORWARD
-from diffqr.ops._reflectors import APPLY_Q, GEQRF, HOUSEHOLDER_PRODUCT
-from diffqr.ops._rows import Blocks, Team, pull_back_rows, split_forms
-from diffqr.ops._solve import SLOGDET, SOLVE
-from diffqr.ops._tree import QR_R_TREE, QR_TREE
-from diffqr.ops._triangular import SOLVE_TRIANGULAR
-from diffqr.ops._variants import QL, QL_R, QR_PIVOTED, QR_PIVOTED_R, QR_STACKED, QR_STACKED_R
+from diffqr.ops.blas._matmul import MATMUL
+from diffqr.ops.blas._triangular import SOLVE_TRIANGULAR
+from diffqr.ops.qr._conjugate import CONJUGATED
+from diffqr.ops.qr._lstsq import LSTSQ
+from diffqr.ops.qr._op import QR, QR_R
+from diffqr.ops.qr._pivoted import QL, QL_R, QR_PIVOTED, QR_PIVOTED_R, QR_STACKED, QR_STACKED_R
+from diffqr.ops.qr._reflectors import APPLY_Q, GEQRF, HOUSEHOLDER_PRODUCT
+from diffqr.ops.qr._rules import QR_PULLBACK, QR_PUSHFORWARD
+from diffqr.ops.qr._solve import SLOGDET, SOLVE
+from diffqr.ops.qr._split import Blocks, Team, pull_back_rows, split_forms
+from diffqr.ops.qr._tree import QR_R_TREE, QR_TREE
 
 # The adapters register every op listed here.
 OPS = {

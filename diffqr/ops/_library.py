@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from diffqr.ops._fallbacks import householder_qr, pivot_order, substitute
 from diffqr.ops._op import Array, Arrays, Op, Options
+from diffqr.ops.qr._routines import householder_qr, pivot_order, substitute
 
 
 class Library(ABC):

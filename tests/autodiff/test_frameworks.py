@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import diffqr
-from tests.references import assert_close, gaussian
+from tests.support.references import assert_close, gaussian
 
 pytestmark = pytest.mark.routes("portable")
 A = gaussian((2, 4, 3))

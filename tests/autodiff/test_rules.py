@@ -8,9 +8,9 @@ import pytest
 
 import diffqr
 from diffqr.autodiff.tape import rules
-from tests.autodiff.cases import CASES
-from tests.libraries import load
-from tests.references import assert_close, gaussian
+from tests.support.array_api_calls import CASES
+from tests.support.libraries import load
+from tests.support.references import assert_close, gaussian
 
 REAL, COMPLEX, MIXED = ("float64",), ("complex128",), ("complex128", "float64")
 

@@ -12,7 +12,7 @@ import pytest
 import scipy.special
 
 import diffqr
-from tests.references import assert_close, gaussian
+from tests.support.references import assert_close, gaussian
 
 xp = diffqr.array_namespace(np.ones(1))
 X = gaussian((3,))

@@ -9,7 +9,7 @@ import pytest
 
 import diffqr
 from diffqr.autodiff._nests import flatten
-from tests.references import (
+from tests.support.references import (
     assert_close,
     assert_matches_differences,
     difference,

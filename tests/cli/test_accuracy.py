@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from diffqr.cli.bench._accuracy import FAMILIES, FLOOR, errors, limits, mixed_batch
+from diffqr.cli.bench.works.qr._accuracy import FAMILIES, FLOOR, errors, limits, mixed_batch
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 

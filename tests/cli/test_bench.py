@@ -6,19 +6,11 @@ import pytest
 import diffqr
 from diffqr.cli._frameworks import Jax, usable
 from diffqr.cli._main import main
-from diffqr.cli.bench import (
-    _autodiff,
-    _cpu,
-    _devices,
-    _scaling,
-    _startup,
-    _structured,
-    _sweep,
-    _values,
-    _workloads,
-)
+from diffqr.cli.bench import _devices
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._problem import OPS, Problem
+from diffqr.cli.bench.works import _autodiff, _structured
+from diffqr.cli.bench.works.qr import _cpu, _scaling, _startup, _sweep, _values, _workloads
 
 SMALL = [Problem(3, 6, 4), Problem(2, 3, 5, "complex128", transposed=True)]
 

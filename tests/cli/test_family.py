@@ -6,7 +6,8 @@ import pytest
 
 from diffqr.cli._frameworks import Jax, Torch
 from diffqr.cli._main import main
-from diffqr.cli.bench import _command, _family
+from diffqr.cli.bench import _command
+from diffqr.cli.bench.works.qr import _family
 
 
 @pytest.fixture

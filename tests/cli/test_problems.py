@@ -3,9 +3,9 @@ import pytest
 
 import diffqr
 from diffqr.cli._frameworks import DTYPES
-from diffqr.cli.bench import _sweep, _workloads
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._problem import Problem
+from diffqr.cli.bench.works.qr import _sweep, _workloads
 
 
 def test_every_workload_has_its_targets():

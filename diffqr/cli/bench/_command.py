@@ -5,22 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from diffqr.cli._frameworks import installed
-from diffqr.cli.bench import (
-    _autodiff,
-    _cpu,
-    _family,
-    _report,
-    _scaling,
-    _startup,
-    _structured,
-    _sweep,
-    _values,
-    _workloads,
-)
+from diffqr.cli.bench import _report
 from diffqr.cli.bench._devices import has_gpu, open_device
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._plot import plot
 from diffqr.cli.bench._problem import OPS
+from diffqr.cli.bench.works import _autodiff, _structured
+from diffqr.cli.bench.works.qr import _cpu, _family, _scaling, _startup, _sweep, _values, _workloads
 
 _DESCRIPTION = """Check each result, then time it. 'device' is the median of graph replays on data
 that is not in the L2. 'call' and the peers are whole synchronised calls; on a pullback row they

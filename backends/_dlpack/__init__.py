@@ -1,6 +1,0 @@
-"""Moving arrays between libraries. A framework is imported only if it is named."""
-
-from diffqr.backends._dlpack._libraries import LIBRARIES, find_endpoint
-from diffqr.backends._dlpack._transfer import transfer
-
-__all__ = ["LIBRARIES", "find_endpoint", "transfer"]

@@ -1,5 +1,0 @@
-"""The torch adapter."""
-
-from diffqr.backends._torch._library import BACKEND
-
-__all__ = ["BACKEND"]

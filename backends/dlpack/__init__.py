@@ -1,0 +1,6 @@
+"""Moving arrays between libraries. A framework is imported only if it is named."""
+
+from diffqr.backends.dlpack._libraries import LIBRARIES, find_endpoint
+from diffqr.backends.dlpack._transfer import transfer
+
+__all__ = ["LIBRARIES", "find_endpoint", "transfer"]

@@ -1,0 +1,101 @@
+"""JAX as a backend: its dtypes, its dense routines, and its place in the route."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from diffqr.backends._backend import Backend
+from diffqr.backends._containers import CONTAINERS
+from diffqr.backends._masks import pick
+from diffqr.backends._route import mirror_route
+from diffqr.backends.jax._primitives import Call
+from diffqr.ops import Array, Arrays, Op, Options
+
+
+def _on_mesh(x: Array) -> bool:
+    if isinstance(x, jax.core.Tracer):
+        return bool(jax.typeof(x).sharding.mesh.explicit_axes)
+    return type(getattr(x, "sharding", None)) is NamedSharding
+
+
+def vary(x: Array, axes: Sequence[str]) -> Array:
+    """Inside `shard_map`, `x` as varying along these mesh axes too."""
+    varying = jax.typeof(x).manual_axis_type.varying
+    return jax.lax.pcast(x, tuple(axis for axis in axes if axis not in varying), to="varying")
+
+
+def _vary_alike(arrays: Arrays) -> Arrays:
+    if len(arrays) == 1 or not (manual := jax.sharding.get_abstract_mesh().manual_axes):
+        return arrays
+    found = {axis for x in arrays for axis in jax.typeof(x).manual_axis_type.varying}
+    return tuple(vary(x, [axis for axis in manual if axis in found]) for x in arrays)
+
+
+class JaxBackend(Backend):
+    may_be_split = True
+
+    def for_call(self, function: str, names: Sequence[str], arrays: list[Array]) -> Backend:
+        for x in arrays:
+            if _on_mesh(x):
+                from diffqr.backends.jax._mesh import MESH
+
+                return MESH.for_call(function, names, arrays)
+        return self
+
+    def dtype(self, name: str) -> Any:
+        return jnp.dtype(name)
+
+    def default_float(self, x: Array) -> Any:
+        return jax.dtypes.canonicalize_dtype(float)
+
+    def device(self, x: Array) -> None:
+        return None  # an array that is not committed to a device follows those it meets
+
+    def location(self, x: Array) -> Any:
+        if isinstance(x, jax.core.Tracer) or not getattr(x, "committed", False):
+            return None
+        return x.devices()
+
+    def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+        if op.conjugate_of is not None:  # an FFI operand has no flags
+            op, inputs = op.conjugate_of, (jnp.conj(inputs[0]),)
+        present = tuple(x is not None for x in inputs)
+        return Call(self, op, options, route, present).bind(*_vary_alike(pick(present, inputs)))
+
+    def repeat(self, count: int, step: Callable[[Any, Arrays], Arrays], state: Arrays) -> Arrays:
+        return jax.lax.fori_loop(0, count, step, _vary_alike(state))
+
+    def shortcut(
+        self, safe: Array, quick: Callable[[], Arrays], general: Callable[[], Arrays]
+    ) -> Arrays:
+        return jax.lax.cond(safe, quick, general)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+    def qr(self, x: Array, mode: str) -> Arrays:
+        factors = jnp.linalg.qr(x, mode=mode)
+        return (factors,) if mode == "r" else tuple(factors)
+
+    def geqrf(self, x: Array) -> Arrays:
+        transposed, tau = jnp.linalg.qr(x, mode="raw")
+        return transposed.mT, tau
+
+    def solve_triangular(self, t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
+        return jax.lax.linalg.triangular_solve(
+            t, b, left_side=True, lower=not upper, unit_diagonal=unit_diagonal
+        )
+
+
+BACKEND = JaxBackend("jax", jnp)
+
+mirror_route(jax.make_user_context(None))
+
+for _container in CONTAINERS:
+    jax.tree_util.register_dataclass(_container)

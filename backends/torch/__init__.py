@@ -1,0 +1,5 @@
+"""The torch adapter."""
+
+from diffqr.backends.torch._library import BACKEND
+
+__all__ = ["BACKEND"]

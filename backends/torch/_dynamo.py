@@ -1,0 +1,14 @@
+"""The entry that torch.compile keeps whole. Importing this module imports Dynamo, which is slow."""
+
+import torch
+
+from diffqr.backends.torch._autograd import Call
+from diffqr.backends.torch._library import BACKEND
+from diffqr.ops import OPS, Arrays, Options
+
+
+@torch.compiler.allow_in_graph
+def apply_in_graph(name: str, inputs: Arrays, options: Options, route: str) -> Arrays:
+    """Run an op as one node of Dynamo's graph; the next stage traces through it."""
+    # A graph may open a forward-mode level that Python is not told of, so take no short cut.
+    return Call(BACKEND, OPS[name], options, route).apply(inputs, record=True)

@@ -1,0 +1,81 @@
+// Tensor-core products at the full accuracy of each dtype: C (16 x 8) += A (16 x 8) B (8 x 8).
+#pragma once
+#include "../common/scalar.cuh"
+
+// A lane's N values of an operand, in the form that the tensor cores take.
+template <typename T, int N>
+struct Fragment;
+
+template <int N>
+struct Fragment<double, N> {
+  double value[N];
+  DEVICE void set(int i, double x) { value[i] = x; }
+  DEVICE Fragment operator-() const {
+    Fragment result;
+#pragma unroll
+    for (int i = 0; i < N; ++i) result.value[i] = -value[i];
+    return result;
+  }
+};
+
+// A float is the sum of its rounding to TF32 and a rest, which TF32 holds but for one bit. The
+// rest is kept scaled up, or small floats would lose it to TF32's coarser subnormals.
+constexpr float kLowScale = 2048;
+template <int N>
+struct Fragment<float, N> {
+  float high[N], low[N];
+  DEVICE void set(int i, float x) {
+    high[i] = from_bits((to_bits(x) + 0x1000u) & 0xffffe000u);
+    low[i] = (x - high[i]) * kLowScale;
+  }
+  DEVICE Fragment operator-() const {
+    Fragment result;
+#pragma unroll
+    for (int i = 0; i < N; ++i) result.high[i] = -high[i], result.low[i] = -low[i];
+    return result;
+  }
+};
+
+template <typename R, int N>
+struct Fragment<Complex<R>, N> {
+  Fragment<R, N> re, im;
+  DEVICE void set(int i, Complex<R> x) { re.set(i, x.re), im.set(i, x.im); }
+};
+
+template <typename T>
+struct Accumulator;
+
+template <>
+struct Accumulator<double> {
+  double value[4] = {};
+  DEVICE void add(const Fragment<double, 4>& a, const Fragment<double, 2>& b) {
+    mma(value, a.value, b.value);
+  }
+  DEVICE double get(int i) const { return value[i]; }
+};
+
+template <>
+struct Accumulator<float> {
+  float value[4] = {}, correction[4] = {};
+  // The tensor cores truncate their sums, which would bias a long one. So they sum only eight
+  // terms of the main product, and the rounded additions happen outside them.
+  DEVICE void add(const Fragment<float, 4>& a, const Fragment<float, 2>& b) {
+    float sum[4] = {};
+    mma(correction, a.low, b.high);
+    mma(sum, a.high, b.high);
+    mma(correction, a.high, b.low);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) value[i] += sum[i];
+  }
+  DEVICE float get(int i) const { return fma(correction[i], 1 / kLowScale, value[i]); }
+};
+
+template <typename R>
+struct Accumulator<Complex<R>> {
+  Accumulator<R> re, im;
+  DEVICE void add(const Fragment<Complex<R>, 4>& a, const Fragment<Complex<R>, 2>& b) {
+    re.add(a.re, b.re), im.add(a.re, b.im);
+    re.add(a.im, -b.im), im.add(a.im, b.re);
+  }
+  DEVICE Complex<R> get(int i) const { return {re.get(i), im.get(i)}; }
+};

@@ -1,0 +1,70 @@
+"""Products with block reflectors.
+
+The reflectors in V multiply to I - V T V^H, where T^-1 is the strict upper triangle of V^H V with
+1 / tau on the diagonal. T is never formed: a substitution applies it, and takes tau itself for the
+reciprocals, so an absent reflector (tau = 0) needs no care.
+"""
+
+from typing import NamedTuple
+
+from diffqr.core.cuda import maps
+from diffqr.core.cuda.blas import gemm
+from diffqr.core.cuda.blas.triangular import solve_right
+from diffqr.core.cuda.qr.steps import householder
+from diffqr.core.runtime._program import Program
+from diffqr.core.runtime._view import View
+
+
+class Block(NamedTuple):
+    v: View  # with its zeros and ones
+    tau: View
+    gram: View  # V^H V
+
+
+def reflect(
+    program: Program, block: Block, c: View, *, adjoint: bool, products: View | None = None
+) -> None:
+    """Multiply `c` in place by the block or its adjoint. `products` is C^H V, if that is known."""
+    with program.scope():
+        if products is None:
+            products = program.scratch(c.columns, block.v.columns)
+            gemm.multiply(program, products, c.H, block.v)
+        t, inverse = (block.gram, block.tau) if adjoint else (block.gram.H, block.tau.conj())
+        solve_right(program, products, t, products, upper=adjoint, inverse=inverse)
+        gemm.multiply(program, c, block.v, products.H, plus=c, negate=True)
+
+
+def _apply_packed(
+    program: Program, h: View, tau: View, c: View, *, adjoint: bool, from_identity: bool = False
+) -> None:
+    starts = range(0, tau.columns, program.limits.panel)
+    for j in starts if adjoint else reversed(starts):
+        panel = slice(j, min(j + starts.step, tau.columns))
+        packed = h[j:, panel]
+        with program.scope():
+            v = program.scratch(packed.rows, packed.columns)
+            block = Block(v, tau[:, panel], program.scratch(v.columns, v.columns))
+            maps.unit_lower(program, v, packed)
+            gemm.multiply(program, block.gram, v.H, v)
+            reflect(program, block, c[j:, j if from_identity else 0 :], adjoint=adjoint)
+
+
+def householder_product(program: Program, h: View, tau: View, q: View) -> None:
+    if q.empty:
+        return
+    if not tau.empty and householder.fits(program, h.rows, h.columns):
+        householder.launch(program, h, out=q, output=householder.Output.Q_FROM_PACKED, tau=tau)
+    else:
+        maps.identity(program, q)
+        _apply_packed(program, h, tau, q, adjoint=False, from_identity=True)
+
+
+def apply_q(
+    program: Program, h: View, tau: View, c: View, out: View, *, left: bool, adjoint: bool
+) -> None:
+    if out.empty:
+        return
+    maps.copy(program, out, c)
+    if not left:  # (C Q)^T = conj(Q)^H C^T
+        h, tau, out, adjoint = h.conj(), tau.conj(), out.T, not adjoint
+    _apply_packed(program, h, tau, out, adjoint=adjoint)

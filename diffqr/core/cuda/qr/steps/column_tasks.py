@@ -1,0 +1,84 @@
+"""Steps in which a warp serves one column."""
+
+from collections.abc import Iterator
+
+from diffqr.core.cuda import maps
+from diffqr.core.runtime._kernel import Kernel, instance
+from diffqr.core.runtime._program import Argument, Program, ceil_div
+from diffqr.core.runtime._target import Limits
+from diffqr.core.runtime._view import View
+
+_WARPS = 4
+_PIECE = 2048  # rows of a long column for one warp
+_TASKS = ("ChoosePivot", "Constraints", "Deflate", "Normalise", "Permute", "Rank", "Squares")
+
+
+def _kernel(dtype: str, task: str) -> Kernel:
+    return Kernel("qr/column_tasks.cuh", instance("EachColumn", instance(task, dtype)), 32 * _WARPS)
+
+
+def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
+    return (_kernel(dtype, task) for task in _TASKS)
+
+
+def _launch(program: Program, task: str, n: int, length: int, *arguments: Argument) -> None:
+    if count := program.batch * n:
+        kernel = _kernel(program.dtype, task)
+        program.launch(kernel, ceil_div(count, _WARPS), count, n, length, *arguments)
+
+
+def normalise(program: Program, out: View, a: View, order: View | None = None) -> View:
+    """Write the unit columns of `a`, and 0, 1, ... to `order`. Returns the row of their norms."""
+    norms = program.scratch(1, a.columns)
+    _launch(program, "Normalise", a.columns, a.rows, a, out, norms, order)
+    return norms
+
+
+def choose_pivot(program: Program, sizes: View, order: View, step: int) -> None:
+    _launch(program, "ChoosePivot", 1, order.columns, sizes, order, step)
+
+
+def deflate(program: Program, a: View, norms: View, order: View, sizes: View, step: int) -> None:
+    _launch(program, "Deflate", a.columns - step - 1, a.rows, a, norms, order, sizes, step)
+
+
+def permute(program: Program, out: View, a: View, order: View, *, inverse: bool = False) -> None:
+    """out = a[:, order], or out[:, order] = a."""
+    tasks = a.columns * ceil_div(a.rows, _PIECE)
+    views = a.pieces(_PIECE), out.pieces(_PIECE), order
+    _launch(program, "Permute", tasks, 0, *views, inverse, a.columns, a.rows, _PIECE)
+
+
+def squared_norms(program: Program, out: View, a: View) -> None:
+    pieces = max(1, ceil_div(a.rows, _PIECE))
+    parts = (out if pieces == 1 else program.scratch(pieces, a.columns)).pieces(1)
+    _launch(
+        program,
+        "Squares",
+        pieces * a.columns,
+        0,
+        a.pieces(_PIECE),
+        parts,
+        a.columns,
+        a.rows,
+        _PIECE,
+    )
+    if pieces > 1:
+        maps.sum_pieces(program, out, parts, pieces)
+
+
+def full_rank(program: Program, rank: View, k: int) -> None:
+    _launch(program, "Rank", 1, k, None, None, rank, 0.0)
+
+
+def truncate(program: Program, r: View, rtol: float, rank: View | None = None) -> View:
+    """A row of 1 / R_jj, with zeros where that pivot is at most `rtol` times the first."""
+    inverse = program.scratch(1, r.rows)
+    _launch(program, "Rank", 1, r.rows, r, inverse, rank, float(rtol))
+    return inverse
+
+
+def constraints(
+    program: Program, s: View, inverse: View, norms: View, order: View, noise: float
+) -> None:
+    _launch(program, "Constraints", s.columns, s.rows, s, inverse, norms, order, float(noise))

@@ -1,0 +1,52 @@
+"""Least squares in one kernel. It has the layouts of plain QR's, with one more slot of columns."""
+
+from collections.abc import Iterator
+
+from diffqr.core.cuda.qr.steps import householder
+from diffqr.core.runtime._kernel import ITEM_SIZE, Kernel, instance
+from diffqr.core.runtime._program import Program, ceil_div
+from diffqr.core.runtime._target import Limits
+from diffqr.core.runtime._view import View
+
+_MOST_ROWS, _MOST_COLUMNS = 128, 32  # past these, NVRTC takes too long over it
+
+
+def _choose(
+    limits: Limits, dtype: str, m: int, n: int, sides: int, any_rank: bool
+) -> Kernel | None:
+    fits = 0 < n <= min(m, _MOST_COLUMNS) and m <= _MOST_ROWS
+    team = householder.choose_team(limits, dtype, m, n) if fits else None
+    if team is None or team.blocks > 1 or not 0 < sides <= team.tc:
+        return None
+    wider, size = team._replace(cn=team.cn + 1), ITEM_SIZE[dtype]
+    columns, layout = team.tc * team.cn, (team.tr, team.rm, team.tc, team.cn)
+    scratch = (columns + 2 * team.tc + 3) * (columns + 1) * size + 16 * columns
+    shared = wider.shared_bytes(size) + team.shared_bytes(size) + team.teams * scratch
+    name = instance("LeastSquares", dtype, *layout, team.threads, wider.resident(size), any_rank)
+    return Kernel("qr/least_squares.cuh", name, team.threads, shared, teams=team.teams)
+
+
+def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
+    for m in range(8, _MOST_ROWS + 1, 8):
+        for n in range(8, _MOST_COLUMNS + 1, 8):
+            yield from filter(
+                None, (_choose(limits, dtype, m, n, 1, flag) for flag in (False, True))
+            )
+
+
+def try_launch(
+    program: Program,
+    a: View,
+    b: View,
+    x: View,
+    residuals: View | None = None,
+    rank: View | None = None,
+    tolerances: tuple[float, float] | None = None,
+) -> bool:
+    """Add the step, if one kernel can. Without `tolerances`, rtol and noise, the rank is full."""
+    sizes = a.rows, a.columns, b.columns
+    kernel = _choose(program.limits, program.dtype, *sizes, tolerances is not None)
+    if kernel:
+        blocks, limits = ceil_div(program.batch, kernel.teams), map(float, tolerances or (0, 0))
+        program.launch(kernel, blocks, a, b, x, residuals, rank, program.batch, *sizes, *limits)
+    return kernel is not None

@@ -1,0 +1,110 @@
+"""A plan while it is being written: its steps, and the layout of its workspace."""
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from diffqr.core.runtime._kernel import ITEM_SIZE, Kernel
+from diffqr.core.runtime._target import Limits
+from diffqr.core.runtime._view import View
+
+WORKSPACE = -1  # the operand of scratch views
+_ALIGNMENT = 256
+_MOST_BLOCKS = 2**31 - 1
+
+
+class Pointer(NamedTuple):
+    """A view's address alone."""
+
+    view: View
+
+
+Argument = View | Pointer | int | float | None
+
+
+class Step(NamedTuple):
+    kernel: Kernel | None  # None for a call of cuBLAS
+    blocks: int
+    words: bytes
+    pointers: list[tuple[int, int]]  # (word, operand)
+    lane: str  # "alone", or a side of `Program.overlap`: "urgent" or "background"
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+class Program:
+    """Steps for `batch` matrices of one dtype. To save workspace, QR cuts a tall one in `slabs`."""
+
+    def __init__(self, limits: Limits, dtype: str, batch: int, slabs: int = 1) -> None:
+        self.limits, self.dtype, self.batch, self.slabs = limits, dtype, batch, slabs
+        self.item_size = ITEM_SIZE[dtype]
+        self.steps: list[Step] = []
+        self.workspace = 0  # bytes, at the peak
+        self._used = 0
+        self._lane = "alone"
+
+    def reserve(self, size: int) -> int:
+        """Take `size` elements of workspace, and return their offset."""
+        offset = self._used // self.item_size
+        self._used += round_up(size * self.item_size, _ALIGNMENT)
+        self.workspace = max(self.workspace, self._used)
+        return offset
+
+    def scratch(self, rows: int, columns: int) -> View:
+        """An uninitialised row-major matrix for each of the batch."""
+        # Rows that start on 16 bytes load faster. Narrow ones would gain too much padding.
+        pitch = round_up(columns, 16 // self.item_size) if columns > 16 else columns
+        offset = self.reserve(self.batch * rows * pitch)
+        return View(WORKSPACE, offset, rows, columns, rows * pitch, pitch, 1)
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Scratch that is taken inside is free again afterwards."""
+        used = self._used
+        yield
+        self._used = used
+
+    def overlap(self, urgent: Callable[[], None], background: Callable[[], None]) -> None:
+        """Add two runs of steps that may run at once. Neither may write what the other uses."""
+        assert self._lane == "alone"
+        with self.scope():
+            peak, self.workspace, self._lane = self.workspace, self._used, "urgent"
+            urgent()
+            # All scratch of the first run stays taken during the second.
+            self._used, self._lane = self.workspace, "background"
+            background()
+            self.workspace, self._lane = max(peak, self.workspace), "alone"
+
+    def launch(self, kernel: Kernel | None, blocks: int, *arguments: Argument) -> None:
+        """Add a step. Arguments follow the kernel's `Args`; None is an absent view."""
+        if blocks > _MOST_BLOCKS:
+            raise ValueError(f"the problem needs {blocks} blocks at once. Split the batch.")
+        words: list[int | float] = []
+        pointers = []
+        for argument in arguments:
+            if argument is None:
+                words += [0] * 6
+            elif isinstance(argument, int | float):
+                words.append(argument)
+            else:
+                v = argument.view if isinstance(argument, Pointer) else argument
+                pointers.append((len(words), v.operand))
+                words.append(v.offset * self.item_size)
+                if v is argument:
+                    strides = v.batch_stride, v.piece_stride, v.row_stride, v.column_stride
+                    words += [*strides, v.conjugated and "complex" in self.dtype]
+        if blocks:
+            layout = "".join("d" if isinstance(word, float) else "q" for word in words)
+            packed = struct.pack(layout, *words)
+            self.steps.append(Step(kernel, blocks, packed, pointers, self._lane))

@@ -1,0 +1,1 @@
+"""Checking a function's arrays and options."""

@@ -1,0 +1,207 @@
+"""The QR factorisation, and its derivative rules as functions."""
+
+from typing import Any, Generic, Literal, NamedTuple, overload
+
+from diffqr import ops
+from diffqr.frontend.checks._operands import Operands, apply_in_place, rerun
+from diffqr.frontend.checks._options import factor_options, tolerance
+from diffqr.frontend.checks._types import A, Operand, WithQ
+from diffqr.frontend.structured._classes import Diagonal, Structured
+from diffqr.ops import Array
+
+
+class QRResult(NamedTuple, Generic[A]):
+    """The factors of ``x = Q @ R``.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> factors = diffqr.qr(np.ones((5, 3)))
+    >>> factors.Q.shape, factors.R.shape
+    ((5, 3), (3, 3))
+    """
+
+    Q: A
+    R: A
+
+
+class QRTangents(NamedTuple, Generic[A]):
+    """The tangents of Q and R."""
+
+    dq: A
+    dr: A
+
+
+@overload
+def qr(
+    x: Operand[A], /, *, mode: WithQ = ..., positive: bool = ..., rtol: float | None = ...
+) -> QRResult[A]: ...
+@overload
+def qr(
+    x: Operand[A], /, *, mode: Literal["r"], positive: bool = ..., rtol: float | None = ...
+) -> A: ...
+@overload
+def qr(x: Operand[A], /, *, mode: str, positive: bool = ..., rtol: float | None = ...) -> Any: ...
+def qr(
+    x: Array, /, *, mode: str = "reduced", positive: bool = False, rtol: float | None = None
+) -> Any:
+    """Factor each matrix of `x` into orthonormal columns and an upper triangle.
+
+    Parameters
+    ----------
+    x : array, shape (..., m, n)
+        Real or complex, of any rank. The factors of a `Diagonal` are `Diagonal`. A JAX array,
+        DTensor or Dask array may be split along its batch axes, or along the rows if it is tall.
+    mode : {"reduced", "complete", "r"}
+        Q has ``p = min(m, n)`` columns, or ``p = m``; "r" returns the reduced R alone.
+    positive : bool
+        Make the diagonal of R non-negative, in place of LAPACK's signs. At full rank the reduced
+        factors are then unique, and continuous in `x`.
+    rtol : float, optional
+        The derivative takes a pivot for zero below this relative size. Values never depend on it.
+        The default is ``max(32, 8 sqrt(min(m, n))) * eps``; 0 masks exact zeros only.
+
+    Returns
+    -------
+    Q : array, shape (..., m, p)
+    R : array, shape (..., p, n)
+        Its diagonal is real.
+
+    Notes
+    -----
+    Derivatives of every order are exact where the first ``min(m, n)`` columns are independent.
+    Elsewhere the first derivative is finite, and still exact for losses of ``R^H R``, of ``Q @ R``
+    with a square Q, and of the columns of Q before the first dependent one.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> q, r = diffqr.qr(np.array([[3.0, 3.0], [4.0, 9.0]]), positive=True)
+    >>> r.round(12)
+    array([[5., 9.],
+           [0., 3.]])
+    """
+    options = factor_options("qr", mode, positive, rtol)
+    op = ops.QR_R if mode == "r" else ops.QR
+    if isinstance(x, Structured):
+        factors = structured_qr("qr", op, x, options)
+    else:
+        factors = rerun(op, (x,), options) or _dense_qr(op, x, options)
+    return factors[0] if mode == "r" else QRResult(*factors)
+
+
+def _dense_qr(op: ops.Op, x: Array, options: ops.Options) -> ops.Arrays:
+    operands = Operands("qr", ("x",), (x,))
+    operands.require_matrix(0)
+    return operands.apply(op, options)
+
+
+def structured_qr(function: str, op: ops.Op, x: Structured, options: ops.Options) -> ops.Arrays:
+    """The factors by `qr` or `qr_r`. Those of a `Diagonal` are `Diagonal`."""
+    if not isinstance(x, Diagonal):
+        return apply_in_place(function, op, x, options)
+    # No reflector mixes rows, so each entry factors as a 1 x 1 matrix.
+    factors = Operands(function, ("x",), (x.data[..., None, None],)).apply(op, options)
+    return tuple([Diagonal(y[..., 0, 0]) for y in factors])
+
+
+def require_factors(operands: Operands) -> tuple[int, int, int]:
+    """The m, p and n of the first two operands, which must be shaped like factors."""
+    for index, x in enumerate(operands.arrays):
+        if x is not None:
+            operands.require_matrix(index)
+    q, r = operands.arrays[:2]
+    (m, p), (rows, n) = q.shape[-2:], r.shape[-2:]
+    if rows != p or not (p == m or p == n < m):
+        raise operands.misfit("q and r must be (..., m, p) and (..., p, n), p = min(m, n) or m")
+    return m, p, n
+
+
+def qr_pullback(
+    q: Operand[A],
+    r: Operand[A],
+    q_bar: Operand[A] | None = None,
+    r_bar: Operand[A] | None = None,
+    /,
+    *,
+    rtol: float | None = None,
+) -> A:
+    """Turn the gradients of a loss in Q and R into its gradient in ``x = Q @ R``.
+
+    Parameters
+    ----------
+    q, r : arrays, shapes (..., m, p) and (..., p, n)
+        Reduced or complete factors, with any signs.
+    q_bar, r_bar : arrays shaped like `q` and `r`, optional
+        None is a zero that costs nothing. A complex gradient is ``dL/dRe + i dL/dIm`` on every
+        backend.
+    rtol : float, optional
+        As in `qr`.
+
+    Returns
+    -------
+    x_bar : array, shape (..., m, n)
+
+    Notes
+    -----
+    The extra columns of a complete Q are taken not to rotate among themselves, which is exact
+    for a loss of their span.
+
+    Examples
+    --------
+    ``sum(R**2)`` is ``sum(x**2)``, so its gradient is ``2 x``, even at rank 1:
+
+    >>> import numpy as np, diffqr
+    >>> q, r = diffqr.qr(np.array([[1.0, 2.0], [2.0, 4.0]]))
+    >>> diffqr.qr_pullback(q, r, None, 2 * r).round(12)
+    array([[2., 4.],
+           [4., 8.]])
+    """
+    op, options = ops.QR_PULLBACK, (tolerance("qr_pullback", "rtol", rtol),)
+    if outputs := rerun(op, (q, r, q_bar, r_bar), options):
+        return outputs[0]
+    operands = Operands("qr_pullback", op.inputs, (q, r, q_bar, r_bar), op.optional)
+    m, p, n = require_factors(operands)
+    for x, shape in zip(operands.arrays[2:], ((m, p), (p, n)), strict=True):
+        if x is not None and tuple(x.shape[-2:]) != shape:
+            raise operands.misfit("q_bar and r_bar must be shaped like q and r")
+    operands.broadcast((2, 2, 2, 2))
+    return operands.apply(op, options)[0]
+
+
+def qr_pushforward(
+    q: Operand[A], r: Operand[A], dx: Operand[A], /, *, rtol: float | None = None
+) -> QRTangents[A]:
+    """Find how Q and R move when ``x = Q @ R`` moves along `dx`.
+
+    Parameters
+    ----------
+    q, r : arrays, shapes (..., m, p) and (..., p, n)
+        Reduced or complete factors, with any signs.
+    dx : array, shape (..., m, n)
+    rtol : float, optional
+        As in `qr`.
+
+    Returns
+    -------
+    dq, dr : arrays shaped like `q` and `r`
+        The map from `dx` to them is the adjoint of `qr_pullback`.
+
+    Examples
+    --------
+    Scaling `x` scales R alone:
+
+    >>> import numpy as np, diffqr
+    >>> x = np.array([[3.0, 3.0], [4.0, 9.0]])
+    >>> q, r = diffqr.qr(x)
+    >>> dq, dr = diffqr.qr_pushforward(q, r, x)
+    >>> np.allclose(dq, 0), np.allclose(dr, r)
+    (True, True)
+    """
+    op, options = ops.QR_PUSHFORWARD, (tolerance("qr_pushforward", "rtol", rtol),)
+    operands = Operands("qr_pushforward", op.inputs, (q, r, dx))
+    m, _, n = require_factors(operands)
+    if tuple(operands.arrays[2].shape[-2:]) != (m, n):
+        raise operands.misfit("dx must be shaped like q @ r")
+    operands.broadcast((2, 2, 2))
+    return QRTangents(*operands.apply(op, options))

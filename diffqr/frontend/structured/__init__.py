@@ -1,0 +1,1 @@
+"""Diagonal, triangular and adjoint operands."""

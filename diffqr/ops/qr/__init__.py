@@ -1,0 +1,1 @@
+"""QR, its relatives, and least squares."""

@@ -1,0 +1,203 @@
+"""The pullback and pushforward of QR, as ops of the factors alone.
+
+Q is m x p and R is p x n, with k = min(m, n) and p = k or m. R1 = R[:k, :k], P = I - Q Q^H (zero
+for square Q), and low(X) is the strict lower triangle of X plus half its diagonal.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from diffqr.ops._matrices import (
+    adjoint,
+    extremes,
+    identity,
+    is_complex,
+    is_empty,
+    leading,
+    pad_columns,
+    total,
+    zeros,
+)
+from diffqr.ops._op import Array, Arrays, Op, Scope, Shape
+from diffqr.ops.blas._matmul import matmul
+from diffqr.ops.blas._triangular import solve_triangular
+
+EPS = {"float32": 2.0**-23, "complex64": 2.0**-23, "float64": 2.0**-52, "complex128": 2.0**-52}
+# Pivots from which skipping a block of zeros repays the copies; measured in torch on Zen 3.
+_FEWEST_HALVED = 384
+
+
+def threshold(rtol: float | None, k: int, eps: float) -> float:
+    """`rtol`, or its default for k pivots."""
+    return max(32.0, 8 * k**0.5) * eps if rtol is None else rtol
+
+
+def _low(xp: Any, x: Array) -> Array:
+    """low(X). Both rules keep only the imaginary part of its diagonal, so real X skips that."""
+    # Working on the transpose leaves the result column-major, as BLAS's solve takes it.
+    x = xp.matrix_transpose(x)
+    above = xp.triu(x, k=1)
+    return xp.matrix_transpose((xp.triu(x) + above) / 2 if is_complex(xp, x) else above)
+
+
+def _dead_pivots(xp: Any, size: Array, rtol: float) -> Array:
+    """Where ``|R_jj| <= rtol * min(max|R[:, j]|, max|R[j:, j:]|)``, given k rows of ``|R|``."""
+    square = size[..., : size.shape[-2]]
+    row_maxima = xp.broadcast_to(xp.max(size, axis=-1, keepdims=True), square.shape)
+    reference = xp.minimum(xp.max(square, axis=-2), xp.max(xp.tril(row_maxima), axis=-2))
+    return xp.linalg.diagonal(square) <= rtol * reference
+
+
+def _is_eager(scope: Scope, r: Array) -> bool:
+    """Whether BLAS runs each step at once. On the route "never", a transform may be tracing."""
+    return scope.route != "never" and scope.library.uses_lapack(r)
+
+
+def _mask(scope: Scope, r: Array, rtol: float | None) -> Arrays:
+    """R1 with the identity at its dead pivots, and a row of ones at the others, or None for all."""
+    xp, k = scope.xp, min(r.shape[-2:])
+    values, r1 = scope.library.stop_gradient(r[..., :k, :]), r[..., :k, :k]
+    rtol = threshold(rtol, k, float(xp.finfo(r.dtype).eps))
+    if _is_eager(scope, r):
+        pivot, entry = extremes(xp, values)
+        if pivot > rtol * entry:
+            return r1, None
+    dead = _dead_pivots(xp, xp.abs(values), rtol)
+    columns, rows = dead[..., None, :], dead[..., None]
+    r1 = xp.where(rows | columns, identity(scope, k, k, r), r1)
+    return r1, scope.library.cast(~columns, r.dtype)
+
+
+def divider(
+    scope: Scope, r: Array, rtol: float | None, *, adjoint: bool
+) -> Callable[[Array], Array]:
+    """``b -> b R1^-1`` or ``b R1^-H`` over the live pivots; the columns of dead ones are zero.
+
+    A `b` with fewer than k columns is divided by that leading block of R1.
+    """
+    if is_empty(r):
+        return lambda b: b
+    r1, live = _mask(scope, r, rtol)
+
+    def divide(b: Array) -> Array:
+        k = b.shape[-1]
+        if live is not None:
+            b = b * leading(live, 1, k)  # several times as fast as a where
+        return solve_triangular(scope, leading(r1, k, k), b, left=False, adjoint=adjoint)
+
+    return divide
+
+
+# With a `half`, these two skip a triangle's largest block of zeros, and sum in place.
+
+
+def _less_product(scope: Scope, d: Array, a: Array, r: Array, half: int) -> Array:
+    """``d - a R^H``. With a `half`, it overwrites `d`."""
+    if not half:
+        product = matmul(scope, a, r, adjoint_b=True)
+        return -product if d is None else d - product
+    d = zeros(scope, (*a.shape[:-1], r.shape[-2]), a) if d is None else d
+    d[..., :half] -= matmul(scope, a, r[..., :half, :], adjoint_b=True)
+    d[..., half:] -= matmul(scope, a[..., half:], r[..., half:, half:], adjoint_b=True)
+    return d
+
+
+def _plus_quotient(
+    scope: Scope, c: Array, divide: Callable[[Array], Array], b: Array, n: int, half: int
+) -> Array:
+    """``c + [b R1^-H, 0]``, of `n` columns. With a `half`, `b` must be lower triangular."""
+    if not half:
+        return total(pad_columns(scope, divide(b), n), c)
+    c = zeros(scope, (*b.shape[:-1], n), b) if c is None else scope.xp.astype(c, c.dtype, copy=True)
+    c[..., :half, :half] += divide(b[..., :half, :half])
+    c[..., half:, : b.shape[-1]] += divide(b[..., half:, :])
+    return c
+
+
+def _pullback_shapes(q: Shape, r: Shape, *rest: Any) -> tuple[Shape, ...]:
+    return ((*q[:-1], r[-1]),)
+
+
+def _pullback(
+    scope: Scope, q: Array, r: Array, q_bar: Array, r_bar: Array, rtol: float | None
+) -> Arrays:
+    # The transpose of the pushforward below:
+    #     M = Rbar R^H - Q^H Qbar        N = low(M^H - M)[:, :k]
+    #     Xbar = Q Rbar + [(P Qbar + Q N) R1^-H, 0]
+    # All that Q multiplies is gathered first, so that there is one such product.
+    xp = scope.xp
+    (m, p), n = q.shape[-2:], r.shape[-1]
+    k = min(p, n)
+    if is_empty(r) or (q_bar is None and r_bar is None):
+        return (zeros(scope, _pullback_shapes(q.shape, r.shape)[0], q),)
+    half = k // 2 if m == k >= _FEWEST_HALVED and _is_eager(scope, r) else 0
+
+    def block(rows: int, columns: int) -> Arrays:
+        """The leading block of -M, and of Q^H Qbar, which only a tall matrix may use."""
+        from_q = None
+        if q_bar is not None:
+            from_q = matmul(scope, q[..., :rows], q_bar[..., :columns], adjoint_a=True)
+        if r_bar is None:
+            return from_q, from_q
+        return _less_product(scope, from_q, r_bar[..., :rows, :], r[..., :columns, :], half), from_q
+
+    tall = p < m and q_bar is not None
+
+    def coefficients() -> Array:  # a function, so that its temporaries are freed early
+        left, overlap = block(p, k)
+        top = left if p == k else block(k, p)[0]
+        low = _low(xp, left - adjoint(xp, top))
+        return low - overlap if tall else low
+
+    divide = divider(scope, r, rtol, adjoint=True)
+    x_bar = matmul(scope, q, _plus_quotient(scope, r_bar, divide, coefficients(), n, half))
+    return (x_bar + divide(q_bar) if tall else x_bar,)
+
+
+def _pullback_plan(dtype: str, shapes: tuple[Shape, ...], rtol: float | None) -> dict[str, Any]:
+    return {"rtol": threshold(rtol, min(shapes[1][-2:]), EPS[dtype])}
+
+
+def _pushforward(scope: Scope, q: Array, r: Array, dx: Array, rtol: float | None) -> Arrays:
+    # With Y = dX[:, :k] R1^-1, X = Q R gives Q^H Y = W[:, :k] + dR[:, :k] R1^-1 for W = Q^H dQ.
+    # The last term is upper triangular with a real diagonal and W is skew-Hermitian, so
+    #     C = Q^H Y        W = low(C) - low(C)^H, with C padded by zeros to a square
+    #     dQ = Q W + P Y        dR = Q^H dX - W R
+    xp = scope.xp
+    (m, p), n = q.shape[-2:], r.shape[-1]
+    k = min(p, n)
+    if is_empty(r):
+        return xp.zeros_like(q), xp.zeros_like(r)
+    y = divider(scope, r, rtol, adjoint=False)(dx[..., :k])
+    c = matmul(scope, q, y, adjoint_a=True)
+    low = _low(xp, c)
+    w = low - adjoint(xp, pad_columns(scope, low[..., :k, :], p))  # W[:, :k]; R[k:] is zero
+    dq = y + matmul(scope, q, w - c) if p < m else matmul(scope, q, w)
+    if p > k:
+        extra = -matmul(scope, q[..., :k], w[..., k:, :], adjoint_b=True)
+        dq = xp.concat([dq, extra], axis=-1)
+    return dq, matmul(scope, q, dx, adjoint_a=True) - matmul(scope, w, r[..., :k, :])
+
+
+QR_PULLBACK = Op(
+    name="qr_pullback",
+    inputs=("q", "r", "q_bar", "r_bar"),
+    optional=("q_bar", "r_bar"),
+    outputs=("x_bar",),
+    options={"rtol": float | None},
+    shapes=_pullback_shapes,
+    portable=_pullback,
+    plan="qr_pullback",
+    plan_options=_pullback_plan,
+    linear=("q_bar", "r_bar"),
+)
+
+QR_PUSHFORWARD = Op(
+    name="qr_pushforward",
+    inputs=("q", "r", "dx"),
+    outputs=("dq", "dr"),
+    options={"rtol": float | None},
+    shapes=lambda q, r, dx, rtol: (q, r),
+    portable=_pushforward,
+    linear=("dx",),
+)

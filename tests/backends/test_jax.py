@@ -1,0 +1,146 @@
+"""JAX's transforms: jit, vmap, derivatives, control flow and the compilation cache."""
+
+import numpy as np
+import pytest
+
+import diffqr
+from tests.support.libraries import JAX
+from tests.support.processes import run_python
+from tests.support.references import assert_close, gaussian, lapack_qr, triangle
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+pytestmark = pytest.mark.libraries(*JAX)
+
+
+def loss(x, qr=diffqr.qr):
+    q, r = qr(x)
+    return jnp.sin(q).sum() + jnp.cos(r).sum()
+
+
+def on_host(transform, a):
+    """The same transform of JAX's own QR, in double precision on the CPU."""
+    f = jax.jit(transform(lambda x: loss(x, jnp.linalg.qr)))
+    return np.asarray(f(jax.device_put(a.astype("float64"), jax.devices("cpu")[0])))
+
+
+def scanned(f):
+    return lambda x: jax.lax.scan(lambda s, y: (s + f(y + s), None), 0.0, x)[0]
+
+
+TRANSFORMS = {
+    "vmap": lambda f: jax.vmap(f, in_axes=1),
+    "vmap(grad)": lambda f: jax.vmap(jax.grad(f), in_axes=2),
+    "grad(vmap)": lambda f: jax.grad(lambda x: jax.vmap(f)(x).sum()),
+    "grad(jit)": lambda f: jax.grad(jax.jit(f)),
+    "jacfwd": jax.jacfwd,
+    "hessian": jax.hessian,
+    "grad(scan)": lambda f: jax.grad(scanned(f)),
+    "grad(checkpoint)": lambda f: jax.grad(jax.checkpoint(f)),
+}
+REFERENCES = {}
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_agree_with_jaxs_own_qr(lib, name):
+    a, transform = gaussian((2, 3, 2)), TRANSFORMS[name]
+    if name not in REFERENCES:
+        REFERENCES[name] = on_host(transform, a)
+    actual = jax.jit(transform(loss))(lib.asarray(a))
+    assert_close(np.asarray(actual), REFERENCES[name], floor=1e-10)
+
+
+def test_eager_derivatives_even_with_jit_disabled(lib):
+    a = gaussian((2, 5, 3))
+    with jax.disable_jit():
+        r, dr = jax.jvp(lambda x: diffqr.qr(x, mode="r"), (lib.asarray(a),), (lib.asarray(a),))
+    assert_close(np.asarray(r), lapack_qr(a, "r")[0])
+    assert_close(np.asarray(dr), r)
+
+
+def test_vmap_over_one_of_two_operands(lib):
+    t, b = np.triu(triangle((3, 3))), gaussian((3, 4))
+    solve = jax.vmap(lambda t, b: diffqr.solve_triangular(t, b, upper=True), (None, 1), 1)
+    assert_close(lib.call(jax.jit(solve), t, b), np.linalg.solve(t, b))
+
+
+def test_reverse_mode_runs_the_fused_pullback_on_the_forward_calls_route(lib):
+    x = lib.asarray(gaussian((2, 5, 3)))
+    with lib.expect_runs(2):
+        jax.jit(jax.vmap(jax.grad(loss)))(x).block_until_ready()
+    factors, pullback = jax.vjp(diffqr.qr, x)
+    jax.block_until_ready(factors)
+    with lib.expect_runs(1), diffqr.use_core("never" if lib.uses_core else "always"):
+        pullback(factors)[0].block_until_ready()
+
+
+@pytest.mark.routes("core")
+def test_an_unused_factor_costs_no_operand(lib):
+    program = jax.jit(jax.grad(lambda x: diffqr.qr(x).R.sum())).lower(lib.asarray(np.eye(3)))
+    calls = [line for line in program.as_text().splitlines() if "@diffqr_core(" in line]
+    assert [line.split("(")[1].count("%") for line in calls] == [1, 3]
+
+
+@pytest.mark.routes("core")
+def test_the_route_is_part_of_the_jit_key(lib):
+    x, compiled = lib.asarray(gaussian((3, 2))), jax.jit(diffqr.qr)
+    for route, runs in [("always", 1), ("never", 0), ("always", 1)]:
+        with diffqr.use_core(route), lib.expect_runs(runs):
+            jax.block_until_ready(compiled(x))
+
+
+def test_the_rules_serve_a_custom_jvp(lib):
+    @jax.custom_jvp
+    def factor(x):
+        return diffqr.qr(x)
+
+    @factor.defjvp
+    def _(primals, tangents):
+        factors = factor(*primals)
+        return factors, diffqr.QRResult(*diffqr.qr_pushforward(*factors, *tangents))
+
+    a = gaussian((3, 2))
+    gradient = jax.jit(jax.grad(lambda x: loss(x, factor)))(lib.asarray(a))
+    assert_close(np.asarray(gradient), on_host(jax.grad, a), floor=1e-10)
+
+
+@pytest.mark.routes("portable")
+def test_only_a_linear_argument_can_be_transposed(lib):
+    x = lib.asarray(np.eye(2))
+    with pytest.raises(TypeError, match="not linear in t"):
+        jax.linear_transpose(lambda t: diffqr.solve_triangular(t, x, upper=True), x)(x)
+
+
+def test_the_default_precision_does_not_reach_the_derivatives(lib):
+    emulated = lib.uses_core and not lib.on_gpu
+    a = gaussian((2, 8, 4) if emulated else (2, 128, 64), "float32")
+    with jax.enable_x64(False), jax.default_matmul_precision("bfloat16"):
+        gradient = jax.jit(jax.grad(loss))(lib.asarray(a))
+    assert gradient.dtype == np.float32
+    assert_close(np.asarray(gradient), on_host(jax.grad, a))
+
+
+CACHED_PROGRAM = """
+import sys, jax, numpy as np, diffqr
+from diffqr import core
+platform, directory = sys.argv[1:]
+if platform == "cpu":
+    from tests.support.emulator import install
+    install()
+jax.config.update("jax_compilation_cache_dir", directory)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+events = []
+jax.monitoring.register_event_listener(lambda event, **details: events.append(event))
+a = np.float32([[1, 2], [3, 4], [5, 7]])
+with diffqr.use_core("always"):
+    f = jax.jit(jax.grad(lambda x: (diffqr.qr(x).R ** 2).sum()))
+    np.testing.assert_allclose(f(jax.device_put(a, jax.devices(platform)[0])), 2 * a, rtol=1e-5)
+print(core.run_count(), events.count("/jax/compilation_cache/cache_hits"))
+"""
+
+
+@pytest.mark.routes("core")
+def test_a_second_process_runs_the_core_from_the_persistent_cache(lib, tmp_path):
+    outputs = [run_python(CACHED_PROGRAM, lib.platform, tmp_path).split() for _ in range(2)]
+    assert outputs == [["2", "0"], ["2", "1"]]

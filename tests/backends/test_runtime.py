@@ -1,0 +1,145 @@
+"""Threads, streams, graph capture and running out of memory."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import diffqr
+from tests.support.references import assert_close, gaussian, lapack_qr
+
+SHAPE = (64, 8, 5)
+
+
+def test_threads_share_the_plans(lib):
+    def work(seed):
+        a = gaussian((2, 5, 3 + seed % 2), seed=seed)
+        with lib.context(), diffqr.use_core("always" if lib.uses_core else "never"):
+            assert_close(lib.qr_gradient(a, lambda q, r: (None, 2 * r)), 2 * a)
+
+    with lib.expect_runs(2 * 24), ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(24)))
+
+
+@pytest.mark.libraries("torch-cuda")
+def test_torch_reads_what_its_side_stream_has_just_written(lib):
+    torch, a = lib.torch, gaussian(SHAPE)
+    source, x = lib.asarray(a), lib.asarray(np.zeros(SHAPE))
+    busy = torch.ones(4096, 4096, device="cuda")
+    diffqr.qr(source.clone().requires_grad_()).R.square().sum().backward()  # compiles
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(8):
+            busy @ busy
+        r = diffqr.qr(x.copy_(source).requires_grad_()).R
+        r.square().sum().backward()
+        assert_close(lib.to_numpy(r), lapack_qr(a)[1])
+        assert_close(lib.to_numpy(x.grad), 2 * a)
+
+
+@pytest.mark.libraries("cupy")
+def test_cupy_reads_what_its_side_stream_has_just_written(lib):
+    cupy, a = lib.xp, gaussian(SHAPE)
+    source, x = lib.asarray(a), lib.asarray(np.zeros(SHAPE))
+    busy = cupy.ones((4096, 4096), "float32")
+    diffqr.qr(source)  # compiles
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        for _ in range(8):
+            busy @ busy
+        x[...] = source
+        assert_close(diffqr.qr(x).R.get(), lapack_qr(a)[1])
+
+
+@pytest.mark.libraries("jax-cuda")
+def test_jax_reads_what_an_unfinished_program_writes(lib):
+    a = gaussian(SHAPE)
+    slow = lib.jit(lambda x, busy: x * (busy @ busy @ busy)[0, 0] / 4096**2)
+    diffqr.qr(lib.asarray(a))  # compiles
+    x = slow(lib.asarray(a), lib.xp.ones((4096, 4096), "float64"))
+    assert_close(lib.to_numpy(diffqr.qr(x).R), lapack_qr(a)[1])
+
+
+# Capture fails if anything waits for the device. The second shape needs a workspace, and the
+# third a second stream.
+CAPTURED = pytest.mark.parametrize("shape", [SHAPE, (2, 300, 260), (2, 4000, 1400)], ids=str)
+
+
+@pytest.mark.libraries("torch-cuda")
+@pytest.mark.routes("core")
+@CAPTURED
+def test_torch_graph_of_forward_and_backward(lib, shape):
+    torch = lib.torch
+
+    def step():
+        leaf = x.detach().requires_grad_()
+        r = diffqr.qr(leaf).R
+        return r.detach(), torch.autograd.grad(r.square().sum(), leaf)[0]
+
+    x, graph = lib.asarray(gaussian(shape, "float32")), torch.cuda.CUDAGraph()
+    step()
+    with lib.expect_runs(2), torch.cuda.graph(graph):
+        r, gradient = step()
+    a = gaussian(shape, "float32", seed=1)
+    x.copy_(lib.asarray(a))
+    graph.replay()
+    assert_close(lib.to_numpy(r), lapack_qr(a)[1])
+    assert_close(lib.to_numpy(gradient), 2 * a, eps=256)
+
+
+@pytest.mark.libraries("cupy")
+@pytest.mark.routes("core")
+@CAPTURED
+def test_cupy_graph_of_forward_and_pullback(lib, shape):
+    def step():
+        q, r = diffqr.qr(x)
+        return r, diffqr.qr_pullback(q, r, None, r)
+
+    with lib.xp.cuda.Stream(non_blocking=True) as stream:
+        x = lib.asarray(gaussian(shape, "float32"))
+        step()
+        with lib.expect_runs(2):
+            stream.begin_capture()
+            try:
+                r, gradient = step()
+            finally:
+                graph = stream.end_capture()
+        a = gaussian(shape, "float32", seed=1)
+        x.set(a)
+        graph.launch(stream)
+        assert_close(r.get(), lapack_qr(a)[1])
+        assert_close(gradient.get(), a, eps=256)
+
+
+@pytest.mark.libraries("torch-cuda")
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_no_torch_call_waits_for_the_device(lib):
+    x = lib.asarray(gaussian(SHAPE)).requires_grad_()
+    lib.torch.cuda.set_sync_debug_mode("error")
+    try:
+        with lib.expect_runs(2):
+            diffqr.qr(x, positive=True).Q.sum().backward()
+        diffqr.qr(x, mode="complete").Q.sum().backward()
+        diffqr.householder_product(*diffqr.geqrf(x))
+    finally:
+        lib.torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.libraries("numpy", "torch", "torch-cuda", "cupy")
+@pytest.mark.routes("core")
+def test_the_call_after_running_out_of_memory_works(lib):
+    a = gaussian((1, 8, 8))
+    batch = 2**30 if lib.on_gpu else 2**48  # more than a card has, or a process can address
+    with pytest.raises((MemoryError, RuntimeError), match=r"(?i)allocate|out of memory"):
+        diffqr.qr(lib.xp.broadcast_to(lib.asarray(a), (batch, 8, 8)))
+    assert_close(lib.call(diffqr.qr, a, mode="r"), lapack_qr(a, "r")[0])
+
+
+@pytest.mark.libraries("jax-cuda")
+@pytest.mark.routes("core")
+def test_the_jax_call_after_running_out_of_memory_works(lib):
+    column = lib.asarray(np.ones((2**18, 1)))  # whose complete Q takes 512 GiB
+    with pytest.raises((RuntimeError, ValueError), match=r"RESOURCE_EXHAUSTED|Out of memory"):
+        diffqr.qr(column, mode="complete").Q.block_until_ready()
+    a = gaussian((2, 5, 3))
+    assert_close(lib.call(diffqr.qr, a)[1], lapack_qr(a)[1])

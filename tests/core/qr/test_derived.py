@@ -1,0 +1,147 @@
+"""The core's pullback, solves and products, against NumPy and SciPy in double precision."""
+
+import itertools
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+from tests.support.machines import DTYPES, adjoint, assert_close, cases, gaussian, machine, wide
+
+pytestmark = pytest.mark.parametrize("dtype", DTYPES)
+BOTH = (False, True)
+
+
+def reference_pullback(q, r, q_bar, r_bar, rtol):
+    """The rule as it is written down, for one matrix."""
+    k = min(r.shape)
+    size = np.abs(r)
+    dead = [size[j, j] <= rtol * min(size[:, j].max(), size[j:, j:].max()) for j in range(k)]
+    m = r_bar @ adjoint(r) - adjoint(q) @ q_bar
+    skew = adjoint(m) - m
+    right = q @ (np.tril(skew, -1) + np.diag(np.diag(skew)) / 2)[:, :k]
+    if q.shape[0] > q.shape[1]:
+        right += q_bar - q @ (adjoint(q) @ q_bar)
+    r1 = np.where(np.logical_or.outer(dead, dead), np.eye(k), r[:k, :k])
+    x_bar = q @ r_bar
+    x_bar[:, :k] += adjoint(scipy.linalg.solve_triangular(r1, adjoint(np.where(dead, 0, right))))
+    return x_bar
+
+
+def triangle(batch, m, n, dtype):
+    """Upper triangular and well conditioned."""
+    return np.triu(gaussian((batch, m, n), dtype, 1)) / max(m, 4) + np.eye(m, n, dtype=dtype)
+
+
+# (m, p, n): square, tall, wide and complete, on chip; shared by teams; by blocks; then blocked.
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    cases(
+        host=[
+            *[(5, 5, 5), (13, 5, 5), (5, 5, 21), (7, 7, 3), (100, 70, 70)],
+            *[(5000, 3, 3), (7003, 19, 19)],  # in chunks of rows, with none or a few left over
+        ],
+        emulator=[(30, 30, 30)],
+        toy=[
+            *[(5, 5, 5), (13, 5, 5), (5, 5, 21), (7, 7, 3), (100, 6, 6), (2500, 3, 3)],
+            *[(27, 27, 27), (300, 19, 19), (19, 19, 35), (20, 20, 9)],
+        ],
+        gpu=[
+            *[(8, 8, 8), (16, 16, 16), (30, 30, 30), (12, 6, 6), (32, 32, 96), (768, 4, 4)],
+            *[(64, 64, 64), (80, 75, 75), (128, 128, 128), (30, 30, 7), (40000, 20, 20)],
+            *[(301, 301, 301), (130, 130, 400), (3000, 150, 150), (200, 200, 70)],
+        ],
+        sm_86=[(500, 100, 100)],
+    ),
+)
+def test_pullback_follows_the_rule(name, shape, dtype):
+    m, p, n = shape
+    q = np.linalg.qr(wide(gaussian((3, m, p), dtype))).Q.astype(dtype)
+    r = triangle(3, p, n, dtype)
+    r[1, 1, 1] = 1e-6  # dead
+    r[2, :, 2] *= 1e-6  # small, but alive beside its own column
+    r[2, 0, 0] = 0
+    bars = gaussian(q.shape, dtype, 2), gaussian(r.shape, dtype, 3)
+    for given in (True, True), (True, False), (False, True):
+        inputs = [q, r, *(bar if on else None for bar, on in zip(bars, given, strict=True))]
+        (x_bar,) = machine(name, dtype).run("qr_pullback", inputs, [(3, m, n)], rtol=1e-4)
+        dense = map(wide, (q, r, bars[0] * given[0], bars[1] * given[1]))
+        expected = np.stack([reference_pullback(*x, 1e-4) for x in zip(*dense, strict=True)])
+        assert_close(x_bar, expected, 16 + 2 * np.sqrt(m))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    cases(
+        host=[(1, 1), (7, 20), (70, 3)],
+        emulator=[(16, 3), (40, 70)],
+        toy=[(1, 1), (7, 20), (27, 5)],
+        gpu=[(7, 20), (16, 16), (30, 1), (60, 200), (301, 70)],
+    ),
+)
+def test_solve_reads_only_its_triangle(name, shape, dtype):
+    n, count = shape
+    for upper, left, unit, flipped in itertools.product(BOTH, repeat=4):
+        t = triangle(2, n, n, dtype) * 1.5
+        t = t if upper else t.mT.copy()
+        unread = np.tri(n, k=unit - 1, dtype=bool)
+        stored = np.where(unread if upper else unread.T, np.nan, t).astype(dtype)
+        b = gaussian((2, n, count) if left else (2, count, n), dtype)
+        options = {"upper": upper, "left": left, "unit_diagonal": unit, "adjoint": flipped}
+        (x,) = machine(name, dtype).run("solve_triangular", [stored, b], [b.shape], **options)
+        t = wide(np.where(unit * np.eye(n), 1, t))
+        inverse = np.linalg.inv(adjoint(t) if flipped else t)
+        assert_close(x, inverse @ b if left else b @ inverse, 16 + np.sqrt(n))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    cases(
+        toy=[(7, 5, 5), (7, 5, 3), (7, 5, 0), (40, 19, 19), (40, 19, 11)],
+        gpu=[(30, 30, 30), (80, 75, 9), (301, 301, 301), (5000, 100, 70)],
+    ),
+)
+def test_reflectors_multiply_as_lapacks(name, shape, dtype):
+    m, n, k = shape
+    raw = [scipy.linalg.qr(a, mode="raw")[0] for a in gaussian((2, m, n), dtype)]
+    h, tau = np.stack([h for h, _ in raw]), np.stack([tau[:k] for _, tau in raw])
+    tau[1, 1:2] = 0
+
+    def times_q(c, flipped):
+        c = wide(c).copy()
+        for j in range(k) if flipped else reversed(range(k)):
+            v = (np.tril(wide(h[:, :, j : j + 1]), -j - 1) + np.eye(m, 1, -j)).copy()
+            c -= (tau.conj() if flipped else tau)[:, j, None, None] * v * (adjoint(v) @ c)
+        return c
+
+    run = machine(name, dtype).run
+    (q,) = run("householder_product", [h, tau], [h.shape])
+    c = gaussian((2, m, 6), dtype, 1)
+    assert_close(q @ c[:, :n], times_q(np.eye(m, n) @ c[:, :n], False), 32)
+    for flipped in BOTH:
+        expected = times_q(c, flipped)
+        (result,) = run("apply_q", [h, tau, c], [c.shape], left=True, adjoint=flipped)
+        assert_close(result, expected, 32)
+        (result,) = run(
+            "apply_q", [h, tau, adjoint(c)], [(2, 6, m)], left=False, adjoint=not flipped
+        )
+        assert_close(result, adjoint(expected), 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    cases(
+        host=[(3, 0, 2), (5, 70, 3)],
+        toy=[(3, 0, 2), (5, 7, 3), (70, 41, 66), (20, 700, 9), (9, 600, 10)],
+        gpu=[(5, 7, 3), (700, 41, 660), (20, 70000, 9), (2048, 1024, 2048)],
+    ),
+)
+def test_products_have_the_accuracy_of_their_dtype(name, shape, dtype):
+    m, k, n = shape
+    a, b = gaussian((2, m, k), dtype), gaussian((2, k, n), dtype, 1)
+    expected = wide(a) @ wide(b)
+    for flip_a, flip_b in itertools.product(BOTH, BOTH):
+        inputs = [adjoint(a).copy() if flip_a else a, adjoint(b).copy() if flip_b else b]
+        options = {"adjoint_a": flip_a, "adjoint_b": flip_b}
+        (product,) = machine(name, dtype).run("matmul", inputs, [(2, m, n)], **options)
+        assert_close(product, expected, 16)

@@ -1,0 +1,140 @@
+"""The plans for pivoting, least squares and new rows, at sizes that reach each of their paths."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+from diffqr import core
+from diffqr.core.runtime._planner import write_program
+from diffqr.core.runtime._precompile import every_kernel
+from tests.support.emulator import HOPPER
+from tests.support.machines import adjoint, assert_close, cases, gaussian, machine, wide
+
+pytestmark = pytest.mark.parametrize("dtype", ["float32", "complex128"])
+
+
+def pivoted(name, a, mode="reduced", positive=False, conj=False):
+    batch, m, n = a.shape
+    p = m if mode == "complete" else min(m, n)
+    shapes = [(batch, m, p), (batch, p, n), (batch, n)][mode == "r" :]
+    run = machine(name, a.dtype.name).run
+    *factors, order = run("qr_pivoted", [a], shapes, conj, mode=mode, positive=positive)
+    return *factors, order.real.astype(int)
+
+
+def lstsq(name, a, b, full_rank=False):
+    (batch, _, n), count, rtol = a.shape, b.shape[-1], 64 * float(np.finfo(a.dtype).eps)
+    shapes = [(batch, n, count), (batch, count), (batch, 1)]
+    options = {"rtol": rtol, "noise": rtol, "full_rank": full_rank}
+    x, residuals, rank = machine(name, a.dtype.name).run("lstsq", [a, b], shapes, **options)
+    return x, residuals.real, rank[:, 0].real.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    cases(
+        emulator=[(9, 7, 5), (2, 32, 30), (1, 70, 20), (2, 20, 70)],
+        toy=[(2, 70, 7), (2, 37, 35), (2, 6, 45)],
+        gpu=[(33, 32, 32), (3, 100, 60), (2, 70, 90), (2, 210, 200)],
+    ),
+)
+def test_pivoting_follows_lapack(name, shape, dtype):
+    a = gaussian(shape, dtype)
+    a *= (2.0 ** np.random.default_rng(1).uniform(-2, 2, shape[-1])).astype(dtype)
+    a[-1] *= 1e-30
+    q, r, order = pivoted(name, a.conj(), conj=True)
+    expected = [scipy.linalg.qr(x, mode="economic", pivoting=True) for x in wide(a)]
+    expected_q, expected_r, expected_order = map(np.stack, zip(*expected, strict=True))
+    np.testing.assert_array_equal(order, expected_order)
+    assert_close(q, expected_q, 512)
+    assert_close(r, expected_r, 64)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), cases(emulator=[(4, 8, 6), (4, 20, 70)], toy=[(4, 20, 35)])
+)
+def test_pivoting_takes_ties_low_rank_and_nan(name, shape, dtype):
+    _, m, n = shape
+    a = gaussian(shape, dtype)
+    a[0] = np.eye(m, n) * np.where(np.arange(n) == 3, 2, 1)
+    a[1] = a[1, :, :2] @ a[2, :2]
+    a[2], a[3, 1, 2] = 0, np.nan
+    q, r, order = pivoted(name, a, "complete", positive=True)
+    np.testing.assert_array_equal(np.sort(order), np.tile(np.arange(n), (4, 1)))
+    for i in 0, 2:
+        np.testing.assert_array_equal(order[i], scipy.linalg.qr(a[i], pivoting=True)[2])
+    assert_close(q[:3] @ r[:3], np.take_along_axis(a, order[:, None], -1)[:3], 16)
+    assert (np.linalg.diagonal(r[:3]).real >= 0).all() and np.isnan(r[3]).any()
+    assert np.abs(r[1, 2:]).max() <= 16 * np.finfo(dtype).eps * r[1, 0, 0].real
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    cases(
+        emulator=[(17, 7, 5, 4), (3, 61, 16, 1), (2, 100, 27, 7)],
+        toy=[(2, 2100, 3, 2), (2, 30, 19, 1), (2, 12, 5, 11), (2, 6, 40, 2)],
+        gpu=[
+            (50, 64, 16, 1),
+            (17, 7, 5, 4),
+            (3, 100, 27, 7),
+            (2, 300, 30, 2),
+            (2, 300, 140, 150),
+            (2, 16, 300, 2),
+        ],
+    ),
+)
+def test_least_squares(name, shape, dtype):
+    batch, m, n, count = shape
+    k = min(m, n)
+    a, b = gaussian((batch, m, n), dtype), gaussian((batch, m, count), dtype, seed=1)
+    for full_rank in True, False:
+        x, residuals, rank = lstsq(name, a, b, full_rank)
+        expected = np.linalg.pinv(wide(a), rtol=1e-5) @ b
+        assert rank == [k if full_rank else k - 2] + [k] * (batch - 1)
+        assert_close(x, expected, 256)
+        misses = (np.abs(wide(a) @ x - b) ** 2).sum(axis=1)
+        np.testing.assert_allclose(residuals, misses, atol=64 * m * np.finfo(dtype).eps)
+        if m > n:
+            a[0, :, :2] = a[0, :, 2:3] * [1, 2]
+        else:
+            a[0, :2] = a[0, 2:3] * [[1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    cases(
+        emulator=[(2, 7, 1), (2, 41, 19), (1, 263, 3)],
+        gpu=[(5, 256, 4), (2, 523, 19), (9, 41, 3)],
+    ),
+)
+def test_new_rows_join_a_triangle(name, shape, dtype):
+    batch, n, count = shape
+    r = np.linalg.qr(gaussian((batch, 2 * n, n), dtype), mode="r")
+    u = gaussian((batch, count, n), dtype, seed=1)
+    r[0], u[0] = r[0] * 1e25, u[0] * 1e25
+    unread = np.where(np.tri(n, k=-1, dtype=bool), np.nan, r)
+    run = machine(name, dtype).run
+    (result,) = run("qr_stacked", [unread, u], [r.shape], mode="r", positive=True)
+    stack = wide(np.concatenate([r, u], axis=1))
+    assert_close(result, adjoint(np.linalg.cholesky(adjoint(stack) @ stack)), 32)
+    assert not np.tril(result, -1).any()
+
+
+def test_every_plan_uses_precompiled_kernels(dtype):
+    known, dense = set(every_kernel(HOPPER, dtype)), core.Layout.dense
+    for m, n, count in np.exp(np.random.default_rng(0).uniform(0, 6, (40, 3))).astype(int).tolist():
+        k, factoring = min(m, n), {"mode": "r", "positive": False}
+        for op, shapes, options in [
+            ("qr_pivoted", [(m, n), (k, n), (n,)], factoring),
+            ("ql", [(m, n), (k, n)], factoring),
+            ("qr_stacked", [(n, n), (count, n), (n, n)], factoring),
+            ("solve", [(n, n), (n, count), (n, count)], {"adjoint": m > n}),
+            (
+                "lstsq",
+                [(m, n), (m, count), (n, count), (count,), (1,)],
+                {"rtol": 0.0, "noise": 0.0, "full_rank": False},
+            ),
+        ]:
+            layouts = [dense((3, *shape)) for shape in shapes]
+            program = write_program(HOPPER, op, dtype, layouts, tuple(options.items()))
+            assert {step.kernel for step in program.steps} <= known

@@ -1,0 +1,156 @@
+"""NVRTC and the disk cache. None of this needs a GPU."""
+
+import errno
+import os
+import stat
+import tempfile
+from types import SimpleNamespace
+
+import pytest
+
+from diffqr import core
+from diffqr.core.runtime import _compiler, _cuda
+from diffqr.core.runtime._cache import cached
+from diffqr.core.runtime._compiler import compile_kernel
+from diffqr.core.runtime._precompile import every_kernel
+from tests.support.emulator import HOPPER, Emulator
+from tests.support.machines import DTYPES
+from tests.support.processes import run_python
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DIFFQR_CACHE_DIR", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+def one_of_each_kind(limits, dtype):
+    """The smallest instance of each template, for each way that its threads work together."""
+
+    def kind(kernel):
+        template, *arguments = kernel.name.rstrip(">").split("<")
+        rule = arguments[0] if template == "Map" else ""
+        flags = [w for w in arguments[-1].split(", ") if template == "Pullback" and w == "true"]
+        several = kernel.teams > 1 and template == "Householder"
+        return template, rule, *flags, kernel.cluster > 1, several
+
+    kernels = sorted(every_kernel(limits, dtype), key=lambda k: -k.shared_bytes / k.teams)
+    return {kind(kernel): kernel for kernel in kernels}.values()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+def test_every_kernel_compiles(arch, dtype):
+    pytest.importorskip("cuda.core")
+    for kernel in one_of_each_kind(HOPPER._replace(cluster=1 if arch == "sm_80" else 8), dtype):
+        image = compile_kernel(kernel, arch)
+        assert image.startswith(b"\x7fELF") and kernel.symbol.encode() in image
+
+
+def test_a_kernel_is_compiled_once_for_each_architecture():
+    pytest.importorskip("cuda.core")
+    kernel = next(k for k in every_kernel(HOPPER, "float32") if "Copy" in k.name)
+    before = core.compile_count()
+    first, again, other = (compile_kernel(kernel, a) for a in ("sm_90", "sm_90", "sm_80"))
+    assert first == again != other
+    assert core.compile_count() - before == 2
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b"", lambda b: b[:-1] + b"?"])
+def test_a_damaged_entry_is_rebuilt(cache, damage):
+    cached("key", lambda: b"first")
+    assert cached("key", lambda: b"second") == b"first"
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cached("key", lambda: b"second") == b"second"
+    assert cached("key", lambda: b"third") == b"second"
+    assert stat.S_IMODE(cache.stat().st_mode) == 0o700
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(cache):
+    cache.write_text("a file, where the folder should be")
+    assert cached("key", lambda: b"made") == b"made"
+
+
+def test_a_full_disk_costs_only_time_and_leaves_no_entry(cache):
+    script = """
+import resource
+from diffqr.core.runtime._cache import cached
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+print(len(cached("key", lambda: bytes(1000))))
+"""
+    assert run_python(script) == "1000\n"
+    assert not any(cache.iterdir())
+
+
+def test_a_read_only_cache_is_still_read(cache, monkeypatch):
+    def refuse(**options):  # root would not be stopped by the folder's mode
+        raise OSError(errno.EROFS, "read-only file system")
+
+    cached("old", lambda: b"stored")
+    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    assert [cached(key, lambda: b"made") for key in ("old", "new")] == [b"stored", b"made"]
+
+
+def test_an_entry_that_another_user_could_have_written_is_not_used(cache, monkeypatch):
+    cached("key", lambda: b"first")
+    (entry,) = cache.iterdir()
+    assert stat.S_IMODE(entry.stat().st_mode) == 0o600
+    entry.chmod(0o666)
+    assert cached("key", lambda: b"second") == b"second"
+    if os.geteuid() == 0:
+        os.chown(entry, 1, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 0)
+    assert cached("key", lambda: b"third") == b"third"
+
+
+@pytest.mark.parametrize("changed", ["source_digest", "nvrtc_version"])
+def test_an_entry_of_other_sources_or_another_compiler_is_stale(monkeypatch, changed):
+    pytest.importorskip("cuda.core")
+    kernel = next(k for k in every_kernel(HOPPER, "float32") if "Copy" in k.name)
+    compile_kernel(kernel, "sm_90")
+    before = core.compile_count()
+    monkeypatch.setattr(_compiler, changed, lambda: "other")
+    compile_kernel(kernel, "sm_90")
+    assert core.compile_count() == before + 1
+
+
+def test_precompile_builds_each_kernel_and_reports_progress():
+    built, reports = [], []
+    target = Emulator()
+    target.build = built.append
+    count = core.precompile(target, ["float64"], lambda *report: reports.append(report))
+    assert sorted(built) == every_kernel(HOPPER, "float64")
+    assert reports[-1] == (count, count) == (len(built), len(reports))
+
+
+@pytest.mark.parametrize(
+    ("major", "cause"), [(7, "sm_70.* sm_80 or later"), (99, "sm_990.*cuda13")]
+)
+def test_a_gpu_that_cannot_be_served_is_reported_before_any_plan(monkeypatch, major, cause):
+    pytest.importorskip("cuda.core")
+    gpu = SimpleNamespace(attribute=lambda attribute: major if attribute == _cuda._MAJOR else 0)
+    monkeypatch.setattr(_cuda, "launcher", lambda: SimpleNamespace(Gpu=lambda index: gpu))
+    with pytest.raises(core.CoreUnavailable, match=cause):
+        _cuda.CudaTarget(0)
+
+
+def test_an_old_driver_is_reported_with_the_remedy(monkeypatch):
+    def open_gpu(index):
+        raise RuntimeError("the library is too old: it has no cuLaunchKernelEx")
+
+    monkeypatch.setattr(_cuda, "launcher", lambda: SimpleNamespace(Gpu=open_gpu))
+    with pytest.raises(core.CoreUnavailable, match=r"too old.*driver for CUDA 12 or 13"):
+        _cuda.CudaTarget(0)
+
+
+def test_a_missing_nvrtc_is_reported_with_the_remedy(monkeypatch):
+    pathfinder = pytest.importorskip("cuda.pathfinder")
+
+    def load(name):
+        raise pathfinder.DynamicLibNotFoundError(f"no lib{name}.so\nand a long listing")
+
+    monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", load)
+    with pytest.raises(core.CoreUnavailable, match=r"\(no libnvrtc.so\).*cuda12 or cuda13"):
+        _compiler.nvrtc_version.__wrapped__()

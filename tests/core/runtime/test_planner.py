@@ -1,0 +1,182 @@
+"""Plans for problems too large to run here: their addresses, workspace and kernels."""
+
+import copy
+import itertools
+import math
+import struct
+
+import numpy as np
+import pytest
+
+from diffqr import core
+from diffqr.cli.bench.works.qr import _accuracy as gate
+from diffqr.core.runtime._planner import write_program
+from diffqr.core.runtime._precompile import every_kernel
+from diffqr.core.runtime._program import WORKSPACE, Program
+from tests.support.emulator import HOPPER, Emulator
+from tests.support.machines import (
+    DTYPES,
+    Machine,
+    assert_close,
+    assert_passes_gate,
+    gaussian,
+    machine,
+    toy_limits,
+    wide,
+)
+
+CONSUMER = core.Limits(multiprocessors=46, shared_bytes=99 * 1024, cluster=1)
+
+
+def program(op, batch, m, n, dtype="float32", limits=HOPPER):
+    k = min(m, n)
+    x, q, r = (core.Layout.dense((batch, *shape)) for shape in [(m, n), (m, k), (k, n)])
+    layouts, options = {
+        "qr": ([x, q, r], {"mode": "reduced", "positive": False}),
+        "geqrf": ([x, x, core.Layout.dense((batch, k))], {}),
+        "qr_pullback": ([q, r, q, r, x], {"rtol": 0.0}),
+    }[op]
+    return write_program(limits, op, dtype, layouts, tuple(options.items())), layouts
+
+
+def words(step):
+    return struct.unpack(f"{len(step.words) // 8}q", step.words)
+
+
+@pytest.mark.parametrize("op", ["qr", "geqrf", "qr_pullback"])
+@pytest.mark.parametrize("shape", [(1, 2**26, 33), (2**26, 6, 6), (9000, 700, 600)], ids=str)
+def test_huge_problems_keep_their_addresses_and_a_proportional_workspace(op, shape):
+    plan, layouts = program(op, *shape)
+    assert plan.workspace <= 4 * math.prod(shape) + 64 * 2**20
+    for step in plan.steps:
+        assert 0 < step.blocks < 2**31
+        for word, operand in step.pointers:
+            size = plan.workspace if operand == WORKSPACE else 4 * math.prod(layouts[operand].shape)
+            assert 0 <= words(step)[word] < size
+    if shape[0] == 1:  # the one matrix's stride, or its length, needs more than 31 bits
+        assert max(max(words(step)) for step in plan.steps) >= 2**26
+    elif shape[1] == 6:
+        (step,) = plan.steps
+        assert step.blocks * step.kernel.teams == shape[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_kernels_address_past_32_bits(dtype, tmp_path):
+    """Matrices and rows that lie 2^31 elements apart, in a sparse file."""
+    a = gaussian((2, 3, 2), dtype)
+    memory = np.memmap(tmp_path / "sparse", dtype, "w+", shape=4 * 2**31)
+    strides = (2**31 + 8, 2**31, 1)
+    spread = np.lib.stride_tricks.as_strided(memory, a.shape, [s * a.itemsize for s in strides])
+    spread[...] = a
+    emulator = machine("emulator", dtype)
+    problem = (core.Layout(a.shape, strides),), ((2, 2, 2),), (("mode", "r"), ("positive", False))
+    r = np.empty((2, 2, 2), dtype)
+    core.get_plan(emulator.target, "qr", dtype, *problem).run(
+        [spread.__dlpack__(), r.__dlpack__()], 0
+    )
+    np.testing.assert_array_equal(r, emulator.qr(a, mode="r")[0])
+
+
+@pytest.mark.parametrize(
+    "limits", [HOPPER, CONSUMER, CONSUMER._replace(cluster=8)], ids=["sm_90", "sm_86", "sm_120"]
+)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_problems_use_precompiled_kernels_that_fit_the_device(dtype, limits):
+    known = set(every_kernel(limits, dtype))
+    assert all(k.shared_bytes <= limits.shared_bytes and k.cluster <= limits.cluster for k in known)
+    rng = np.random.default_rng(0)
+    for batch, m, n in np.exp(rng.uniform(0, np.log([1000, 20000, 1000]), (60, 3))).astype(int):
+        for op in "qr", "geqrf", "qr_pullback":
+            plan, _ = program(op, int(batch), int(m), int(n), dtype, limits)
+            assert {step.kernel for step in plan.steps} - {None} <= known
+            assert plan.workspace <= batch * m * n * np.dtype(dtype).itemsize + 64 * 2**20
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_changing_shapes_compile_few_kernels(dtype):
+    shapes = np.random.default_rng(0).integers(1, 201, (300, 2)).tolist()
+    plans = [program("qr", 10, m, n, dtype)[0] for m, n in shapes]
+    assert len({step.kernel for plan in plans for step in plan.steps}) <= 40
+
+
+def test_a_batch_in_parts_gives_the_same_factors():
+    a = gaussian((5, 40, 19), "float32")
+    whole = machine("toy", "float32")
+    frugal = Machine(Emulator(toy_limits("float32")._replace(spare_workspace=0)), np)
+    steps = [len(program("qr", *a.shape, limits=m.target.limits)[0].steps) for m in (whole, frugal)]
+    assert steps[1] > steps[0]
+    for expected, result in zip(whole.qr(a), frugal.qr(a), strict=True):
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(2**22, 65), (300000, 70), (2**20, 200), (40000, 2100)], ids=str)
+def test_one_tall_matrix_keeps_the_bound_on_the_workspace(shape, dtype):
+    bound = math.prod(shape) * np.dtype(dtype).itemsize + 64 * 2**20
+    for op in "qr", "geqrf", "qr_pullback":
+        assert program(op, 1, *shape, dtype)[0].workspace <= bound
+
+
+@pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("name", ["toy", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_matrix_in_slabs_gives_lapacks_factors(name, dtype, positive):
+    usual = machine(name, dtype)
+    target = copy.copy(usual.target)
+    target.limits = target.limits._replace(spare_workspace=0)
+    frugal, a = (
+        Machine(target, usual.xp),
+        gaussian((1, 401, 11) if name == "toy" else (1, 9001, 70), dtype),
+    )
+    assert program("qr", *a.shape, dtype, target.limits)[0].slabs > 1
+    q, r = np.linalg.qr(wide(a))
+    signs = np.sign(np.linalg.diagonal(r).real)[..., None] if positive else np.ones((1, 1, 1))
+    found_q, found_r = frugal.qr(a, positive=positive)
+    assert np.abs(found_q - q * signs.mT).max() <= 16 * np.finfo(dtype).eps  # of unit columns
+    assert_close(found_r, signs * r, 32)
+    for x in gate.mixed_batch(np.random.default_rng(0), *a.shape[1:], dtype)[:, None]:
+        assert_passes_gate(x, *frugal.qr(x, positive=positive))
+    assert_close(frugal.qr(a, mode="r", positive=positive)[0], signs * r, 32)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("shape", [(1, 61, 50), (1, 90, 23), (1, 30, 47)], ids=str)
+def test_overlapped_steps_give_the_same_bits_in_either_order(shape, dtype, monkeypatch):
+    a, overlap, turned = gaussian(shape, dtype), Program.overlap, []
+    expected = machine("toy", dtype).qr(a)
+
+    def shuffled(self, urgent, background):
+        """The steps of both runs in turns, the background first."""
+        first = len(self.steps)
+        overlap(self, urgent, background)
+        runs = [[s for s in self.steps[first:] if s.lane == x] for x in ("background", "urgent")]
+        self.steps[first:] = [s for pair in itertools.zip_longest(*runs) for s in pair if s]
+        turned.append(all(runs))
+
+    monkeypatch.setattr(Program, "overlap", shuffled)
+    results = Machine(copy.copy(machine("toy", dtype).target), np).qr(a)
+    assert any(turned)
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
+def test_overlapped_runs_share_no_scratch():
+    plan, offsets = Program(HOPPER, "float32", 1), []
+
+    def run():
+        with plan.scope():
+            offsets.append(plan.reserve(1024))
+
+    plan.overlap(run, run)
+    run()
+    assert (offsets, plan.workspace) == ([0, 1024, 0], 8192)
+
+
+def test_products_need_no_cublas():
+    limits, a = toy_limits("float64"), gaussian((1, 40, 40), "float64")
+    assert any(s.kernel is None for s in program("qr", 1, 60, 60, "float64", limits)[0].steps)
+    target = Emulator(limits)
+    target.blas_path = lambda: "no such library"
+    (product,) = Machine(target, np).run("matmul", [a, a], [a.shape])
+    assert target.blas is None
+    np.testing.assert_allclose(product, a @ a, atol=1e-13)

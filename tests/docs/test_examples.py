@@ -1,0 +1,70 @@
+"""The models of docs/examples, each against its own independent answer."""
+
+import importlib
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from diffqr import core
+from tests.support.libraries import LIBRARIES, load
+
+FOLDER = Path(__file__).parents[2] / "docs" / "examples"
+EXAMPLES = ("kalman", "mps", "soap", "varpro")
+PLACES = [
+    pytest.param(name, marks=[pytest.mark.gpu] if kind.on_gpu else [])
+    for name, kind in LIBRARIES.items()
+    if name != "strict"  # not one of the examples' --backend
+]
+
+
+@pytest.fixture
+def runner(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    return importlib.import_module("runner")
+
+
+@pytest.fixture
+def command(runner, monkeypatch, capsys, tmp_path):
+    """Runs a script in an empty folder, and gives what it printed."""
+
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_model_reaches_its_independent_answer_in_the_core(runner, name, place):
+    example, before = importlib.import_module(name), core.run_count()
+    where = place.removesuffix("-cuda"), "cuda" if load(place).on_gpu else "cpu"
+    example.verify(runner.iterate(example.step, *example.problem(), example.STEPS, *where))
+    assert core.run_count() > before
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_check_fails_for_an_unfinished_model(runner, name):
+    example = importlib.import_module(name)
+    run = runner.iterate(example.step, *example.problem(), 2, "numpy", "cpu")
+    with pytest.raises(SystemExit, match="FAILED"):
+        example.verify(run)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_script_checks_and_draws_on_the_portable_route(command, tmp_path, name):
+    image = pytest.importorskip("matplotlib.image")
+    assert "ok  " in command(name, "--core", "never")
+    assert np.ptp(image.imread(tmp_path / f"{name}.png")) > 0
+
+
+def test_timing_gives_a_row_for_each_example_without_matplotlib(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    rows = [line.split("|")[1:-1] for line in command("timing").splitlines()[2:]]
+    assert tuple(row[0].strip() for row in rows) == EXAMPLES
+    assert all(float(cell) > 0 for row in rows for cell in row[2:])

@@ -1,0 +1,32 @@
+"""The examples of the manual. pytest collects those of the docstrings from the package."""
+
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+import diffqr
+
+ROOT = Path(__file__).parents[2]
+PAGES = ("guide.md", "migrating.md", "family.md", "structured.md", "autodiff.md")
+TEXTS = [(ROOT / "README.md").read_text(), *((ROOT / "docs" / page).read_text() for page in PAGES)]
+EXAMPLES = re.findall(r"```python\n(.*?)```", "".join(TEXTS), re.DOTALL)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_the_example_runs_and_its_assertions_hold(example):
+    for module in re.findall(r"^import (\w+)", example, re.MULTILINE):
+        pytest.importorskip(module)
+    exec(example, {})
+
+
+def test_the_reference_lists_every_public_name_once():
+    listed = re.findall(r"\.\. auto\w+:: (\w+)", (ROOT / "docs" / "api.md").read_text())
+    assert sorted(listed) == sorted(diffqr.__all__)
+
+
+@pytest.mark.parametrize("name", diffqr.__all__)
+def test_every_public_name_has_an_example_with_a_result(name):
+    examples = doctest.DocTestParser().get_examples(getattr(diffqr, name).__doc__)
+    assert any(example.want for example in examples)

@@ -1,0 +1,98 @@
+"""Runs every kind of kernel once on the GPU, on ragged sizes: a workload for compute-sanitizer.
+
+racecheck follows each access to shared memory, so the problems are as small as their kernels allow.
+"""
+
+import functools
+import sys
+import time
+
+from diffqr import core
+from diffqr.core.cuda._target import CudaTarget
+from tests.support.machines import DTYPES
+
+ON_CHIP = [(5, 7, 5), (3, 15, 15), (2, 30, 30), (1, 18, 70), (1, 75, 70), (1, 300, 4)]
+LARGE = [(1, 140, 133), (1, 290, 270), (1, 1100, 35), (1, 9001, 3)]
+
+
+def run_plan(xp, target, name, inputs, shapes, **options):
+    dtype = inputs[0].dtype
+    outputs = [xp.empty(shape, dtype) for shape in shapes]
+    layouts = tuple(core.Layout(x.shape, tuple(s // x.itemsize for s in x.strides)) for x in inputs)
+    problem = name, dtype.name, layouts, tuple(shapes), tuple(options.items())
+    plan = core.get_plan(target, *problem)
+    workspace = [xp.empty(plan.workspace, "uint8")] * bool(plan.workspace)
+    plan.run([x.__dlpack__(stream=-1) for x in (*inputs, *outputs, *workspace)], 0)
+    return outputs
+
+
+def factor(run, x, reflectors):
+    batch, m, n = x.shape
+    k = min(m, n)
+    q, r = run("qr", [x], [(batch, m, k), (batch, k, n)], mode="reduced", positive=True)
+    run("qr_pullback", [q, r, q, r], [x.shape], rtol=1e-6)
+    options = {"upper": True, "left": True, "unit_diagonal": False}
+    run("solve_triangular", [r[..., :k], r], [r.shape], **options)
+    if reflectors:
+        h, tau = run("geqrf", [x], [x.shape, (batch, k)])
+        run("householder_product", [h[..., :k], tau], [q.shape])
+        run("apply_q", [h, tau, x], [x.shape], left=True, adjoint=True)
+
+
+def pivot(run, x):
+    batch, m, n = x.shape
+    k = min(m, n)
+    run(
+        "qr_pivoted", [x], [(batch, m, k), (batch, k, n), (batch, n)], mode="reduced", positive=True
+    )
+
+
+def fit(run, x):
+    batch, _, n = x.shape
+    shapes = [(batch, n, 2), (batch, 2), (batch, 1)]
+    for full in False, True:
+        run("lstsq", [x, x[..., :2]], shapes, rtol=1e-5, noise=1e-5, full_rank=full)
+
+
+def add_rows(run, x):
+    for rows in 3, 19:
+        run("qr_stacked", [x, x[:, :rows]], [x.shape], mode="r", positive=True)
+
+
+def gather(run, x):
+    permuted = x.swapaxes(0, 1)
+    run("qr", [permuted], [permuted.shape], mode="r", positive=False)
+
+
+def tasks(usual, cramped):
+    """Each target, function and shape."""
+    whole, brief = (functools.partial(factor, reflectors=flag) for flag in (True, False))
+    yield from ((usual, whole, shape) for shape in ON_CHIP)
+    yield from ((usual, pivot, shape) for shape in [(5, 7, 5), (2, 30, 30), (1, 100, 40)])
+    yield from ((usual, fit, shape) for shape in [(5, 7, 5), (2, 60, 15), (1, 100, 30), (1, 9, 20)])
+    yield from [(usual, add_rows, (2, 41, 41)), (usual, add_rows, (1, 133, 133))]
+    yield from [(usual, gather, (2, 3, 4, 4)), (cramped, pivot, (1, 130, 20))]
+    yield from ((cramped, brief, shape) for shape in LARGE)
+    yield from ((usual, brief, shape) for shape in LARGE)
+
+
+def main(dtypes):
+    import cupy
+
+    cupy.cuda.set_allocator(None)  # a pool would hide an overrun
+    # Limits under which small problems take panels, trees, the large tiles and cuBLAS.
+    cramped = CudaTarget(0)
+    cramped.limits = cramped.limits._replace(
+        multiprocessors=1, cluster=1, tile_bytes=2**15, panel=32, double_panels=128, blas_work=2**19
+    )._replace(overlap_work=1)
+    for dtype in dtypes:
+        for target, task, shape in tasks(core.get_target("cuda"), cramped):
+            start = time.perf_counter()
+            x = cupy.random.standard_normal(shape).astype(dtype)
+            task(functools.partial(run_plan, cupy, target), x)
+            cupy.cuda.runtime.deviceSynchronize()
+            print(dtype, shape, f"{time.perf_counter() - start:.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or DTYPES)
