@@ -74,7 +74,7 @@ def test_eight_processes_fill_one_empty_cache(tmp_path):
     pytest.importorskip("cuda.core")
     body = """
 import hashlib, pathlib, sys, time
-from diffqr.core import _compiler
+from diffqr.core.runtime import _compiler
 from diffqr.core.cuda import maps
 import cuda.core
 gate = pathlib.Path(sys.argv[1])

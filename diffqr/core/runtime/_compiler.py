@@ -41,7 +41,7 @@ def nvrtc_version() -> tuple[int, int]:
 
 def compile_kernel(kernel: Kernel, arch: str) -> bytes:
     """Machine code for `arch`, such as "sm_90", from the disk cache if it is there."""
-    key = f"{source_digest()} nvrtc{nvrtc_version()} {arch}\n{kernel.source}"
+    key = f"{source_digest(kernel.header)} nvrtc{nvrtc_version()} {arch}\n{kernel.source}"
     return cached(key, lambda: _compile(kernel, arch))
 
 

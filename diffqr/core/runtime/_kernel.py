@@ -3,10 +3,9 @@
 import functools
 import hashlib
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
-
-import diffqr
 
 ITEM_SIZE = {"float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
 
@@ -47,12 +46,16 @@ def instance(template: str, *arguments: str | int) -> str:
 @functools.cache
 def source_dir() -> Path:
     """The kernels' folder: a checkout's own, else the copy installed beside the launcher."""
-    places = [Path(__file__).parents[3] / "csrc", *map(Path, diffqr.__path__)]
+    places = [Path(__file__).parents[3] / "csrc", *map(Path, sys.modules["diffqr"].__path__)]
     return next(p / "kernels" for p in places if (p / "kernels" / "common").is_dir())
 
 
 @functools.cache
-def source_digest() -> str:
-    """Changes whenever a kernel header does."""
-    headers = sorted(source_dir().rglob("*.cuh"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in headers)).hexdigest()
+def source_digest(header: str | Path) -> str:
+    """Changes whenever `header` does, or any that it includes."""
+    path = source_dir() / header
+    text = path.read_text()
+    # A compiler looks beside the header first, and then in the kernels' folder.
+    names = re.findall(r'^#include "(.+)"', text, re.MULTILINE)
+    included = [path.parent / name if (path.parent / name).exists() else name for name in names]
+    return hashlib.sha256("".join([text, *map(source_digest, included)]).encode()).hexdigest()

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from diffqr import core
-from diffqr.core.runtime import _compiler, _cuda
+from diffqr.core.cuda import _target as _cuda
+from diffqr.core.runtime import _compiler
 from diffqr.core.runtime._cache import cached
 from diffqr.core.runtime._compiler import compile_kernel
 from diffqr.core.runtime._precompile import every_kernel

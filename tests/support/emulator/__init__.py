@@ -19,7 +19,7 @@ FLAGS = ["-std=c++17", "-shared", "-fPIC", "-march=native", "-fno-strict-aliasin
 @functools.cache
 def build_dir():
     own = b"".join(p.read_bytes() for p in sorted(HERE.iterdir()) if p.is_file())
-    digest = hashlib.sha256(own + source_digest().encode()).hexdigest()[:16]
+    digest = hashlib.sha256(own).hexdigest()[:16]
     folder = HERE.parents[2] / "build" / "emulator" / digest
     folder.mkdir(parents=True, exist_ok=True)
     return folder
@@ -64,6 +64,7 @@ class Emulator(core.Target):
         flags = "-O1", "-fvisibility=hidden", f"-I{source_dir()}"
         # A misaligned access is a fault on the device, so it is one here.
         flags += "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"
+        prelude += f"// {source_digest(kernel.header)}\n"
         return build_library(prelude + kernel.source, *flags)
 
     def load(self, kernel, built):
