@@ -71,12 +71,12 @@ def test_eight_threads_on_their_own_streams(lib):
 
 
 def test_eight_processes_fill_one_empty_cache(tmp_path):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.pathfinder")
     body = """
 import hashlib, pathlib, sys, time
 from diffqr.core.runtime import _compiler
 from diffqr.core.cuda import maps
-import cuda.core
+_compiler.architecture(8, 0)  # loads NVRTC
 gate = pathlib.Path(sys.argv[1])
 (gate / sys.argv[2]).touch()
 while len(list(gate.iterdir())) < int(sys.argv[3]):

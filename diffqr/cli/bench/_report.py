@@ -66,7 +66,7 @@ def _versions(setting: Setting) -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in (setting.device.name, *setting.peers):
         versions[name] = str(sys.modules[name].__version__)
-    for name in ("diffqr", "cuda-core", "cuda-bindings"):
+    for name in ("diffqr", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"):
         for distribution in importlib.metadata.distributions(name=name):
             versions.setdefault(name, distribution.version)
     return versions

@@ -1,8 +1,10 @@
 """An NVIDIA GPU as a target."""
 
 from diffqr.core.cuda import maps
-from diffqr.core.runtime._compiler import REMEDY, compile_kernel, nvidia_library, nvrtc_version
+from diffqr.core.runtime._compiler import architecture, compile_kernel
 from diffqr.core.runtime._kernel import Kernel
+from diffqr.core.runtime._nvrtc import REMEDY, nvidia_library
+from diffqr.core.runtime._nvrtc import version as nvrtc_version
 from diffqr.core.runtime._target import CoreUnavailable, Limits, Target, launcher
 
 # Values of CUdevice_attribute.
@@ -29,6 +31,7 @@ class CudaTarget(Target):
                 f"GPU {index} is {self.arch}, and the kernels need sm_80 or later. "
                 'Use a newer GPU, or use_core("never").'
             )
+        self.arch = architecture(ask(_MAJOR), ask(_MINOR))
         self.limits = Limits(
             multiprocessors=ask(_MULTIPROCESSORS),
             shared_bytes=ask(_SHARED_BYTES),

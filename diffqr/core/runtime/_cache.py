@@ -1,7 +1,4 @@
-"""Compiled kernels on disk. An entry that is missing, stale or damaged is built again.
-
-cuda-core has such a cache, but importing it can take longer than a warm start may in all.
-"""
+"""Compiled kernels on disk. An entry that is missing, stale or damaged is built again."""
 
 import contextlib
 import hashlib

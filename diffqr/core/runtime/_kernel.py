@@ -47,7 +47,8 @@ def instance(template: str, *arguments: str | int) -> str:
 def source_dir() -> Path:
     """The kernels' folder: a checkout's own, else the copy installed beside the launcher."""
     places = [Path(__file__).parents[3] / "csrc", *map(Path, sys.modules["diffqr"].__path__)]
-    return next(p / "kernels" for p in places if (p / "kernels" / "common").is_dir())
+    folders = [place / "kernels" for place in places]
+    return next((folder for folder in folders if (folder / "common").is_dir()), folders[-1])
 
 
 @functools.cache

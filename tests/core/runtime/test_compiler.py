@@ -10,7 +10,7 @@ import pytest
 
 from diffqr import core
 from diffqr.core.cuda import _target as _cuda
-from diffqr.core.runtime import _compiler
+from diffqr.core.runtime import _compiler, _nvrtc
 from diffqr.core.runtime._cache import cached
 from diffqr.core.runtime._compiler import compile_kernel
 from diffqr.core.runtime._precompile import every_kernel
@@ -40,19 +40,19 @@ def one_of_each_kind(limits, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100"])
 def test_every_kernel_compiles(arch, dtype):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.pathfinder")
     for kernel in one_of_each_kind(HOPPER._replace(cluster=1 if arch == "sm_80" else 8), dtype):
         image = compile_kernel(kernel, arch)
         assert image.startswith(b"\x7fELF") and kernel.symbol.encode() in image
 
 
 def test_a_kernel_is_compiled_once_for_each_architecture():
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.pathfinder")
     kernel = next(k for k in every_kernel(HOPPER, "float32") if "Copy" in k.name)
     before = core.compile_count()
-    first, again, other = (compile_kernel(kernel, a) for a in ("sm_90", "sm_90", "sm_80"))
+    first, again, other = (compile_kernel(kernel, a) for a in ("sm_90a", "sm_90a", "sm_80"))
     assert first == again != other
     assert core.compile_count() - before == 2
 
@@ -106,14 +106,14 @@ def test_an_entry_that_another_user_could_have_written_is_not_used(cache, monkey
     assert cached("key", lambda: b"third") == b"third"
 
 
-@pytest.mark.parametrize("changed", ["source_digest", "nvrtc_version"])
-def test_an_entry_of_other_sources_or_another_compiler_is_stale(monkeypatch, changed):
-    pytest.importorskip("cuda.core")
+@pytest.mark.parametrize(("module", "changed"), [(_compiler, "source_digest"), (_nvrtc, "version")])
+def test_an_entry_of_other_sources_or_another_compiler_is_stale(monkeypatch, module, changed):
+    pytest.importorskip("cuda.pathfinder")
     kernel = next(k for k in every_kernel(HOPPER, "float32") if "Copy" in k.name)
-    compile_kernel(kernel, "sm_90")
+    compile_kernel(kernel, "sm_90a")
     before = core.compile_count()
-    monkeypatch.setattr(_compiler, changed, lambda: "other")
-    compile_kernel(kernel, "sm_90")
+    monkeypatch.setattr(module, changed, lambda *header: "other")
+    compile_kernel(kernel, "sm_90a")
     assert core.compile_count() == before + 1
 
 
@@ -130,7 +130,7 @@ def test_precompile_builds_each_kernel_and_reports_progress():
     ("major", "cause"), [(7, "sm_70.* sm_80 or later"), (99, "sm_990.*cuda13")]
 )
 def test_a_gpu_that_cannot_be_served_is_reported_before_any_plan(monkeypatch, major, cause):
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.pathfinder")
     gpu = SimpleNamespace(attribute=lambda attribute: major if attribute == _cuda._MAJOR else 0)
     monkeypatch.setattr(_cuda, "launcher", lambda: SimpleNamespace(Gpu=lambda index: gpu))
     with pytest.raises(core.CoreUnavailable, match=cause):
@@ -154,4 +154,4 @@ def test_a_missing_nvrtc_is_reported_with_the_remedy(monkeypatch):
 
     monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", load)
     with pytest.raises(core.CoreUnavailable, match=r"\(no libnvrtc.so\).*cuda12 or cuda13"):
-        _compiler.nvrtc_version.__wrapped__()
+        _nvrtc.nvidia_library("nvrtc")
