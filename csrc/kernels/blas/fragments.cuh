@@ -1,6 +1,7 @@
 // Tensor-core products at the full accuracy of each dtype: C (16 x 8) += A (16 x 8) B (8 x 8).
+// In single precision the sums come out scaled, and may overflow early: see split.cuh.
 #pragma once
-#include "../common/scalar.cuh"
+#include "split.cuh"
 
 // A lane's N values of an operand, in the form that the tensor cores take.
 template <typename T, int N>
@@ -18,16 +19,10 @@ struct Fragment<double, N> {
   }
 };
 
-// A float is the sum of its rounding to TF32 and a rest, which TF32 holds but for one bit. The
-// rest is kept scaled up, or small floats would lose it to TF32's coarser subnormals.
-constexpr float kLowScale = 2048;
 template <int N>
 struct Fragment<float, N> {
   float high[N], low[N];
-  DEVICE void set(int i, float x) {
-    high[i] = from_bits((to_bits(x) + 0x1000u) & 0xffffe000u);
-    low[i] = (x - high[i]) * kLowScale;
-  }
+  DEVICE void set(int i, float x) { split(x, high[i], low[i]); }
   DEVICE Fragment operator-() const {
     Fragment result;
 #pragma unroll
@@ -67,7 +62,7 @@ struct Accumulator<float> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) value[i] += sum[i];
   }
-  DEVICE float get(int i) const { return fma(correction[i], 1 / kLowScale, value[i]); }
+  DEVICE float get(int i) const { return value[i] + correction[i]; }
 };
 
 template <typename R>

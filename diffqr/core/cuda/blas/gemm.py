@@ -61,15 +61,23 @@ def multiply(
     plus: View | None = None,
     negate: bool = False,
     lower_b: bool = False,
+    lower_out: bool = False,
 ) -> None:
-    """out = plus + a b, or plus - a b. `lower_b` promises zeros above the diagonal of b."""
+    """out = plus + a b, or plus - a b. `lower_b` promises zeros above the diagonal of b.
+
+    With `lower_out`, an entry above the diagonal of `out` is either computed or left alone.
+    """
     if out.empty:
         return
     if a.columns == 0:
         return maps.copy(program, out, plus)
+    triangle = int(lower_out)
     if not out.by_rows:
-        return multiply(program, out.T, b.T, a.T, plus=plus and plus.T, negate=negate)
-    if not lower_b and _try_blas(program, out, a, b, plus, negate):
+        out, a, b, plus, lower_b, triangle = out.T, b.T, a.T, plus and plus.T, False, -triangle
+    skips_much = lower_b or (
+        lower_out and max(out.rows, out.columns) < 2 * min(out.rows, out.columns)
+    )
+    if not skips_much and _try_blas(program, out, a, b, plus, negate):
         return
     narrow, wide = _TILINGS[program.dtype]
     enough = program.limits.multiprocessors
@@ -79,7 +87,9 @@ def multiply(
     tiling = narrow if few or min(out.rows, out.columns) <= narrow.rows else wide
     pieces = max(2 * enough // _tiles(program, out, tiling), ceil_div(a.columns, _LONGEST_SUM))
     if min(pieces, most_pieces) <= 1:
-        return _launch(program, tiling, out, a, b, plus=plus, negate=negate, lower_b=lower_b)
+        return _launch(
+            program, tiling, out, a, b, plus=plus, negate=negate, lower_b=lower_b, triangle=triangle
+        )
     step = round_up(ceil_div(a.columns, min(pieces, most_pieces)), tiling.depth)
     pieces = ceil_div(a.columns, step)
     with program.scope():
@@ -111,6 +121,7 @@ def _launch(
     plus: View | None = None,
     negate: bool = False,
     lower_b: bool = False,
+    triangle: int = 0,
     pieces: int = 1,
     m_step: int = 0,
     k_step: int = 0,
@@ -121,7 +132,7 @@ def _launch(
         _kernel(program.dtype, tiling, a.by_rows, not b.by_rows),
         program.batch * pieces * row_tiles * column_tiles,
         *(a, b, plus, out, out.rows, m_step, a.columns, k_step, out.columns),
-        *(row_tiles, column_tiles, pieces, negate, lower_b),
+        *(row_tiles, column_tiles, pieces, negate, lower_b, triangle),
     )
 
 
