@@ -43,8 +43,12 @@ struct Accumulator;
 template <>
 struct Accumulator<double> {
   double value[4] = {};
+  // In one running sum, the roundings of equal terms would all lean one way.
   DEVICE void add(const Fragment<double, 4>& a, const Fragment<double, 2>& b) {
-    mma(value, a.value, b.value);
+    double sum[4] = {};
+    mma(sum, a.value, b.value);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) value[i] += sum[i];
   }
   DEVICE double get(int i) const { return value[i]; }
 };

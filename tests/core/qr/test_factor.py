@@ -54,6 +54,19 @@ def test_every_family_passes_the_gate(name, shape, dtype):
     assert not failures
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    cases(toy=[(20, 75, 19), (20, 60, 19), (20, 27, 27)], gpu=[(300, 1100, 70)]),
+)
+def test_identical_rows_pass_the_gate_in_blocked_plans(name, shape, dtype):
+    """The batches are large enough for sums that are not split, and on the toy for cuBLAS."""
+    batch, m, n = shape
+    a = np.broadcast_to(gaussian((batch, 1, n), dtype), shape)
+    q, r = machine(name, dtype).qr(a)
+    for i in range(20):
+        assert_passes_gate(a[i], q[i], r[i])
+
+
 @pytest.mark.gpu
 def test_panels_that_overlap_the_update_pass_the_gate_on_every_stream(dtype):
     usual = machine("gpu", dtype)

@@ -31,6 +31,7 @@ _TILINGS = {
 }
 _LEAST_PIECE = 128  # of a split sum
 _LONGEST_SUM = 4096  # rounding grows with the length of one running sum
+_SHORT_SUM = 1024  # equal terms leave 50 eps, which is under the default threshold of the rank
 _BLAS_SUM = 512  # real terms; cuBLAS adds all of a call's into one running sum
 _BLAS_WORKSPACE = 4 * 2**20
 
@@ -62,10 +63,13 @@ def multiply(
     negate: bool = False,
     lower_b: bool = False,
     lower_out: bool = False,
+    short_sums: bool = False,
 ) -> None:
     """out = plus + a b, or plus - a b. `lower_b` promises zeros above the diagonal of b.
 
     With `lower_out`, an entry above the diagonal of `out` is either computed or left alone.
+    `short_sums` avoids long running sums, cuBLAS's among them. If their terms are equal, all the
+    roundings lean one way.
     """
     if out.empty:
         return
@@ -77,7 +81,7 @@ def multiply(
     skips_much = lower_b or (
         lower_out and max(out.rows, out.columns) < 2 * min(out.rows, out.columns)
     )
-    if not skips_much and _try_blas(program, out, a, b, plus, negate):
+    if not (skips_much or short_sums) and _try_blas(program, out, a, b, plus, negate):
         return
     narrow, wide = _TILINGS[program.dtype]
     enough = program.limits.multiprocessors
@@ -85,7 +89,8 @@ def multiply(
     most_pieces = a.columns // _LEAST_PIECE if long_sum else 1
     few = _tiles(program, out, wide) * most_pieces < enough
     tiling = narrow if few or min(out.rows, out.columns) <= narrow.rows else wide
-    pieces = max(2 * enough // _tiles(program, out, tiling), ceil_div(a.columns, _LONGEST_SUM))
+    longest = _SHORT_SUM if short_sums else _LONGEST_SUM
+    pieces = max(2 * enough // _tiles(program, out, tiling), ceil_div(a.columns, longest))
     if min(pieces, most_pieces) <= 1:
         return _launch(
             program, tiling, out, a, b, plus=plus, negate=negate, lower_b=lower_b, triangle=triangle

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from diffqr.core.cuda import maps
 from diffqr.core.cuda.blas import gemm
 from diffqr.core.cuda.qr.panel import factor_panel, is_panel
-from diffqr.core.cuda.qr.reflectors import Block, reflect
+from diffqr.core.cuda.qr.reflectors import Block, project, reflect
 from diffqr.core.cuda.qr.steps import householder
 from diffqr.core.cuda.qr.steps.householder import Output
 from diffqr.core.runtime._program import Program, ceil_div
@@ -42,7 +42,7 @@ def qr(program: Program, x: View, *outputs: View, mode: str, positive: bool) -> 
     elif n >= 2 * m and n > _NARROW and householder.fits(program, m, m):
         q = q or program.scratch(m, m)
         householder.launch(program, x[:, :m], r=r[:, :m], out=q, positive=positive)
-        gemm.multiply(program, r[:, m:], q.H, x[:, m:])
+        project(program, r[:, m:], q, x[:, m:])
     elif is_panel(program, x, q_columns):
         factor_panel(program, x, r=r, out=q, output=Output.Q, positive=positive)
     elif program.slabs > 1 and q_columns <= n and m >= _LEAST_SLAB * program.slabs * n:
@@ -153,7 +153,7 @@ def _advance(program: Program, panel: _Panel, following: _Panel | None) -> None:
 def _update(program: Program, panel: _Panel, start: int, end: int) -> None:
     """Reflect those columns. From 0, the same product with V also gives V^H V."""
     block, a, products = panel.block, panel.a, panel.products
-    gemm.multiply(program, products[start:end, :], a[:, start:end].H, block.v)
+    project(program, products[start:end, :], a[:, start:end], block.v)
     rest = slice(max(start, block.v.columns), end)
     reflect(program, block, a[:, rest], adjoint=True, products=products[rest, :])
 

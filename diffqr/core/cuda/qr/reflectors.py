@@ -21,6 +21,15 @@ class Block(NamedTuple):
     gram: View  # V^H V
 
 
+def project(program: Program, out: View, c: View, v: View) -> None:
+    """out = C^H V.
+
+    Every reflector of a block meets the whole of a column, not what the earlier ones left of it.
+    With equal rows they are nearly parallel, so the errors of all these sums add up.
+    """
+    gemm.multiply(program, out, c.H, v, short_sums=True)
+
+
 def reflect(
     program: Program, block: Block, c: View, *, adjoint: bool, products: View | None = None
 ) -> None:
@@ -28,7 +37,7 @@ def reflect(
     with program.scope():
         if products is None:
             products = program.scratch(c.columns, block.v.columns)
-            gemm.multiply(program, products, c.H, block.v)
+            project(program, products, c, block.v)
         t, inverse = (block.gram, block.tau) if adjoint else (block.gram.H, block.tau.conj())
         solve_right(program, products, t, products, upper=adjoint, inverse=inverse)
         gemm.multiply(program, c, block.v, products.H, plus=c, negate=True)
@@ -45,7 +54,7 @@ def _apply_packed(
             v = program.scratch(packed.rows, packed.columns)
             block = Block(v, tau[:, panel], program.scratch(v.columns, v.columns))
             maps.unit_lower(program, v, packed)
-            gemm.multiply(program, block.gram, v.H, v)
+            project(program, block.gram, v, v)
             reflect(program, block, c[j:, j if from_identity else 0 :], adjoint=adjoint)
 
 
