@@ -103,6 +103,27 @@ def test_least_squares(name, shape, dtype):
 @pytest.mark.parametrize(
     ("name", "shape"),
     cases(
+        # One kernel; on chip; TSQR; blocked, with and without a last corner; Q applied; wide.
+        toy=[(7, 5, 3), (12, 3, 5), (300, 4, 3), (75, 19, 3), (75, 8, 4), (40, 3, 9), (6, 40, 3)],
+        gpu=[(64, 16, 3), (2000, 8, 3), (40000, 20, 3), (3000, 100, 5), (300, 5, 40), (16, 300, 3)],
+    ),
+)
+def test_a_right_hand_side_that_is_not_finite_spoils_no_other(name, shape, dtype):
+    m, n, count = shape
+    a, b = gaussian((2, m, n), dtype), gaussian((2, m, count), dtype, seed=1)
+    spoilt = b.copy()
+    spoilt[0, -1, 0], spoilt[1, 0, 0] = np.nan, np.inf
+    for full_rank in True, False:
+        x, residuals, rank = lstsq(name, a, spoilt, full_rank)
+        clean = lstsq(name, a, b, full_rank)
+        assert_close(x[..., 1:], np.linalg.pinv(wide(a)) @ b[..., 1:], 256)
+        assert np.array_equal(residuals[:, 1:], clean[1][:, 1:]) and rank == clean[2]
+        assert not np.isfinite(x[..., 0]).any() and not np.isfinite(residuals[:, 0]).any()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    cases(
         emulator=[(2, 7, 1), (2, 41, 19), (1, 263, 3)],
         gpu=[(5, 256, 4), (2, 523, 19), (9, 41, 3)],
     ),

@@ -33,13 +33,14 @@ class _Panel(NamedTuple):
 
 
 def qr(program: Program, x: View, *outputs: View, mode: str, positive: bool) -> None:
+    """In mode "r", an `r` of fewer rows gets R's leading ones, from that many reflectors alone."""
     q, r = (None, outputs[0]) if mode == "r" else outputs
     m, n = x.rows, x.columns
     q_columns = q.columns if q else 0
     if x.empty:
         if q:
             maps.identity(program, q)
-    elif n >= 2 * m and n > _NARROW and householder.fits(program, m, m):
+    elif r.rows == m <= n // 2 and n > _NARROW and householder.fits(program, m, m):
         q = q or program.scratch(m, m)
         householder.launch(program, x[:, :m], r=r[:, :m], out=q, positive=positive)
         project(program, r[:, m:], q, x[:, m:])
@@ -54,12 +55,12 @@ def qr(program: Program, x: View, *outputs: View, mode: str, positive: bool) -> 
 def _blocked(program: Program, x: View, q: View | None, r: View, positive: bool) -> None:
     m, n = x.rows, x.columns
     work = r if r.rows == m else program.scratch(m, n)
-    tau = program.scratch(1, min(m, n))
+    tau = program.scratch(1, min(r.rows, n))
     blocks, diagonal = _eliminate(program, x, work, tau, q.columns if q else 0, positive)
     j = diagonal.rows
     if q:
         maps.identity(program, q, diagonal)
-    if j < min(m, n):
+    if j < tau.columns:
         corner, q_corner = work[j:, j:], q and q[j:, j:]
         factor_panel(program, corner, r=r[j:, j:], out=q_corner, output=Output.Q, positive=positive)
     if q:
@@ -71,14 +72,14 @@ def _blocked(program: Program, x: View, q: View | None, r: View, positive: bool)
 
 def _by_slabs(program: Program, x: View, q: View | None, r: View, positive: bool) -> None:
     """One level of the TSQR of `panel.py`, with leaves that take turns in the workspace."""
-    m, n, slabs = x.rows, x.columns, program.slabs
-    height = ceil_div(m - n, slabs)
-    stack, stack_q = (program.scratch((slabs + 1) * n, n) for _ in range(2))
+    m, n, k, slabs = x.rows, x.columns, r.rows, program.slabs
+    height = ceil_div(m - k, slabs)
+    stack, stack_q = (program.scratch((slabs + 1) * k, n) for _ in range(2))
     leaves = [
-        (slice(n + i * height, n + (i + 1) * height), slice((i + 1) * n, (i + 2) * n))
+        (slice(k + i * height, k + (i + 1) * height), slice((i + 1) * k, (i + 2) * k))
         for i in range(slabs)
     ]
-    maps.copy(program, stack[:n, :], x[:n, :])
+    maps.copy(program, stack[:k, :], x[:k, :])
     for rows, square in leaves:
         with program.scope():
             _blocked(program, x[rows, :], q and q[rows, :], stack[square, :], positive=False)

@@ -34,17 +34,20 @@ def factor_panel(
     tau: View | None = None,
     positive: bool = False,
 ) -> None:
-    """Write R, tau, and Q or the reflectors, as far as each is wanted. `out` may be `a`."""
+    """Write R, tau, and Q or the reflectors, as far as each is wanted. `out` may be `a`.
+
+    An `r` without `out` may have fewer rows than R. Only that many reflectors are then made.
+    """
     n = a.columns
     if householder.fits(program, a.rows, n):
         householder.launch(program, a, r=r, out=out, output=output, tau=tau, positive=positive)
         return
-    height = householder.leaf_height(program, n)
+    height, k = householder.leaf_height(program, n), min(r.rows, n) if r else n
     with program.scope():
         # A short last leaf pads its R with zero rows. They stay last, so they stay zero.
-        stack = program.scratch(n + ceil_div(a.rows - n, height) * n, n)
-        maps.copy(program, stack[:n, :], a[:n, :])
-        householder.launch(program, a[n:, :], r=stack[n:, :], out=out and out[n:, :], height=height)
+        stack = program.scratch(k + ceil_div(a.rows - k, height) * k, n)
+        maps.copy(program, stack[:k, :], a[:k, :])
+        householder.launch(program, a[k:, :], r=stack[k:, :], out=out and out[k:, :], height=height)
         factor_panel(
             program, stack, r=r, out=out and stack, output=output, tau=tau, positive=positive
         )

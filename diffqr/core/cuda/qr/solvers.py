@@ -74,10 +74,9 @@ def _reflectors(program: Program, a: View) -> tuple[View, View]:
 def _reduce(program: Program, a: View, b: View) -> tuple[View, View]:
     """R and the first n rows of Q^H b, for an `a` that is not wide."""
     m, n, width = a.rows, a.columns, a.columns + b.columns
-    together = b.columns <= max(n, _FEW)
-    r = program.scratch(min(m, width) if together else n, width)
+    r = program.scratch(n, width)  # a reflector made from b would carry a NaN to its other columns
     with program.scope():
-        if together:
+        if b.columns <= max(n, _FEW):
             both = program.scratch(m, width)
             maps.copy(program, both[:, :n], a)
             maps.copy(program, both[:, n:], b)
@@ -89,7 +88,7 @@ def _reduce(program: Program, a: View, b: View) -> tuple[View, View]:
             maps.copy(program, r[:, :n], h[:n, :])
             maps.assemble(program, r[:, :n], h, maps.DiagonalBlocks(), packed=False)  # the zeros
             maps.copy(program, r[:, n:], c[:n, :])
-    return r[:n, :n], r[:n, n:]
+    return r[:, :n], r[:, n:]
 
 
 def _solve_adjoint(program: Program, a: View, b: View, x: View) -> None:

@@ -158,6 +158,6 @@ def launch(
         kernel,
         ceil_div(count, kernel.teams) * kernel.cluster,
         *(a.pieces(height), r and r.pieces(r_rows), out and out.pieces(height), tau),
-        *(count, pieces, a.rows, height, n, tau.columns if tau else min(m, n)),
+        *(count, pieces, a.rows, height, n, tau.columns if tau else min(m, n, r_rows or n)),
         *(r_rows, out_columns, output, positive),
     )
