@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state, take_current_trace
 from jax.sharding import NamedSharding
 
 from diffqr.backends._backend import Backend
 from diffqr.backends._containers import CONTAINERS
 from diffqr.backends._masks import pick
-from diffqr.backends._route import mirror_route
+from diffqr.backends._route import Mirror, mirror_route
 from diffqr.backends.jax._primitives import Call
 from diffqr.ops import Array, Arrays, Op, Options
 
@@ -19,6 +20,12 @@ def _on_mesh(x: Array) -> bool:
     if isinstance(x, jax.core.Tracer):
         return bool(jax.typeof(x).sharding.mesh.explicit_axes)
     return type(getattr(x, "sharding", None)) is NamedSharding
+
+
+def _is_tracing() -> bool:
+    state = get_opaque_trace_state()
+    with take_current_trace():  # which leaves plain evaluation in its place
+        return state != get_opaque_trace_state()
 
 
 def vary(x: Array, axes: Sequence[str]) -> Array:
@@ -95,7 +102,7 @@ class JaxBackend(Backend):
 
 BACKEND = JaxBackend("jax", jnp)
 
-mirror_route(jax.make_user_context(None))
+mirror_route(Mirror(jax.make_user_context(None), _is_tracing))
 
 for _container in CONTAINERS:
     jax.tree_util.register_dataclass(_container)
