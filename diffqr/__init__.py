@@ -6,7 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from diffqr.autodiff import array_namespace, grad, jacobian, jvp, stop_gradient, value_and_grad, vjp
-from diffqr.frontend._config import show_config, use_core
+from diffqr.frontend._config import register, show_config, use_core
 from diffqr.frontend._einsum import einsum
 from diffqr.frontend._exchange import from_dlpack
 from diffqr.frontend.qr._many import qr_many
@@ -46,6 +46,7 @@ __all__ = [
     "qr_pullback",
     "qr_pushforward",
     "qr_update",
+    "register",
     "rq",
     "show_config",
     "slogdet",

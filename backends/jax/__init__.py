@@ -1,5 +1,6 @@
 """The JAX adapter."""
 
+from diffqr.backends.jax._ffi import register_handlers
 from diffqr.backends.jax._library import BACKEND
 
-__all__ = ["BACKEND"]
+__all__ = ["BACKEND", "register_handlers"]

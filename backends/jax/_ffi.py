@@ -35,6 +35,12 @@ def register_handler(platform: str) -> None:
     jax.ffi.register_ffi_target_as_batch_partitionable(_TARGET)
 
 
+def register_handlers() -> None:
+    """`register_handler` for each platform. It starts no backend and opens no GPU."""
+    for platform in _XLA_PLATFORMS:
+        register_handler(platform)
+
+
 def first_gpu() -> int:
     """The CUDA index of this process's first GPU, which stands for all while a call is lowered."""
     try:

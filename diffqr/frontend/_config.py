@@ -1,4 +1,4 @@
-"""Choosing the route, and reporting what this installation can do."""
+"""Choosing the route, registering operators, and reporting what this installation can do."""
 
 import importlib
 import platform
@@ -13,7 +13,7 @@ from diffqr.frontend.checks._options import choice
 
 
 def use_core(when: str) -> AbstractContextManager[None]:
-    """Choose, for this thread and a ``with`` block, between the core and the portable route.
+    """Choose, for a ``with`` block, between the core and the portable route.
 
     Parameters
     ----------
@@ -25,6 +25,9 @@ def use_core(when: str) -> AbstractContextManager[None]:
 
     Notes
     -----
+    A block applies to its own thread, and under asyncio to its own task and those started in it.
+    Within JAX's transforms, which know only threads, the thread's newest open block applies.
+
     A call's derivatives inherit its route, even if they run after the block. ``jax.jit`` and
     ``torch.compile`` compile once for each route. "always" covers values and first-order
     pullbacks; other derivatives are portable formulas, whose parts may use the core.
@@ -37,6 +40,35 @@ def use_core(when: str) -> AbstractContextManager[None]:
     array([[-5.]])
     """
     return enter_route(choice("use_core", "when", when, ROUTES))
+
+
+def register(backend: str) -> None:
+    """Register diffqr's operators with a framework, in a process that only loads a saved program.
+
+    Any other process does so at its first call. Calling it again does nothing.
+
+    Parameters
+    ----------
+    backend : {"torch", "jax"}
+        "torch" serves ``torch.export`` programs and AOTInductor packages. "jax" serves serialized
+        executables, and programs exported under ``use_core("always")``.
+
+    Raises
+    ------
+    RuntimeError
+        For "jax", if the compiled launcher does not load or does not suit the installed jaxlib.
+
+    Examples
+    --------
+    >>> import torch, diffqr
+    >>> diffqr.register("torch")
+    >>> torch.ops.diffqr.qr.default
+    <OpOverload(op='diffqr.qr', overload='default')>
+    """
+    if choice("register", "backend", backend, ("torch", "jax")) == "torch":
+        importlib.import_module("diffqr.backends.torch")
+    else:
+        importlib.import_module("diffqr.backends.jax").register_handlers()
 
 
 def _torch_devices(torch: Any) -> list[str]:
