@@ -40,6 +40,7 @@ constexpr size_t kMostCompanions = 256;
 
 struct Driver {
   int (*init)(unsigned);
+  int (*get_version)(int*);
   int (*error_string)(int, const char**);
   int (*get_device)(int*, int);
   int (*get_attribute)(int*, int, int);
@@ -51,6 +52,7 @@ struct Driver {
   int (*load_module)(void**, const void*);
   int (*get_function)(void**, void*, const char*);
   int (*set_attribute)(void*, int, int);
+  int (*largest_cluster)(int*, void*, const LaunchConfig*);
   int (*launch)(const LaunchConfig*, void*, void**, void**);
   int (*get_priorities)(int*, int*);
   int (*create_stream)(void**, unsigned, int);
@@ -61,6 +63,7 @@ struct Driver {
   Driver() {
     const Library library("libcuda.so.1");
     library.bind(init, "cuInit");
+    library.bind(get_version, "cuDriverGetVersion");
     library.bind(error_string, "cuGetErrorString");
     library.bind(get_device, "cuDeviceGet");
     library.bind(get_attribute, "cuDeviceGetAttribute");
@@ -72,6 +75,7 @@ struct Driver {
     library.bind(load_module, "cuModuleLoadData");
     library.bind(get_function, "cuModuleGetFunction");
     library.bind(set_attribute, "cuFuncSetAttribute");
+    library.bind(largest_cluster, "cuOccupancyMaxPotentialClusterSize");
     library.bind(launch, "cuLaunchKernelEx");
     library.bind(get_priorities, "cuCtxGetStreamPriorityRange");
     library.bind(create_stream, "cuStreamCreateWithPriority");
@@ -119,6 +123,12 @@ int Gpu::attribute(int id) const {
   return value;
 }
 
+int Gpu::driver_version() {
+  int version = 0;
+  check(driver().get_version(&version), "give its version");
+  return version;
+}
+
 void* Gpu::load(const std::string& image, const char* name, int shared_bytes) const {
   const Setup setup(this);
   void *module, *kernel;
@@ -127,6 +137,14 @@ void* Gpu::load(const std::string& image, const char* name, int shared_bytes) co
   check(driver().set_attribute(kernel, kMaxDynamicSharedBytes, shared_bytes),
         "reserve shared memory");
   return kernel;
+}
+
+int Gpu::largest_cluster(void* kernel, const Grid& grid) const {
+  const Setup setup(this);
+  const LaunchConfig config{{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes};
+  int size = 0;
+  check(driver().largest_cluster(&size, kernel, &config), "size a cluster");
+  return size;
 }
 
 void Gpu::launch(void* kernel, const Grid& grid, void* arguments, void* stream) const {

@@ -26,8 +26,11 @@ class Gpu {
   explicit Gpu(int index);
   int index() const { return index_; }
   int attribute(int id) const;
+  static int driver_version();  // 12080 for CUDA 12.8
   // Loads a compiled module for good, and returns its kernel of that name.
   void* load(const std::string& image, const char* name, int shared_bytes) const;
+  // The most blocks that a cluster of this kernel can have here. `grid.cluster` is not read.
+  int largest_cluster(void* kernel, const Grid& grid) const;
   void launch(void* kernel, const Grid& grid, void* arguments, void* stream) const;
   // Null if `stream` gets none. No two streams share one, since a capture would take it along.
   const Companion* companion(void* stream);

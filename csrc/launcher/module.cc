@@ -112,6 +112,13 @@ NB_MODULE(_launcher, module) {
   nb::class_<GpuHandle>(module, "Gpu")
       .def(nb::new_([](int index) { return GpuHandle{std::make_shared<Gpu>(index)}; }))
       .def("attribute", [](const GpuHandle& self, int id) { return self.gpu->attribute(id); })
+      .def_static("driver_version", &Gpu::driver_version)
+      .def("largest_cluster",
+           [](const GpuHandle& self, uintptr_t kernel, unsigned blocks, unsigned threads,
+              unsigned shared_bytes) {
+             return self.gpu->largest_cluster(reinterpret_cast<void*>(kernel),
+                                              {blocks, threads, shared_bytes});
+           })
       .def("load",
            [](const GpuHandle& self, const nb::bytes& bytes, const char* name, int shared_bytes) {
              const std::string image(bytes.c_str(), bytes.size());

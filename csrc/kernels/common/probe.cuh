@@ -1,7 +1,6 @@
 // A kernel that does nothing. It shows that kernels build and load, and the driver is asked what
 // clusters it could be launched in.
 #pragma once
-
 #include "device.cuh"
 
 struct Probe {

@@ -1,18 +1,18 @@
 """An NVIDIA GPU as a target."""
 
-from diffqr.core.cuda import maps
-from diffqr.core.runtime._compiler import architecture, compile_kernel
+from diffqr.core.runtime import _nvrtc
+from diffqr.core.runtime._compiler import architecture, compile_afresh, compile_kernel
 from diffqr.core.runtime._kernel import Kernel
-from diffqr.core.runtime._nvrtc import REMEDY, nvidia_library
-from diffqr.core.runtime._nvrtc import version as nvrtc_version
 from diffqr.core.runtime._target import CoreUnavailable, Limits, Target, launcher
 
 # Values of CUdevice_attribute.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_BYTES, _CLUSTER_LAUNCH = 16, 75, 76, 97, 120
-_PORTABLE_CLUSTER = 8  # the size that every device with clusters must support
+_LARGEST_CLUSTER = 8  # larger ones need each kernel's consent
 
 
 class CudaTarget(Target):
+    """Like each of its methods, opening it raises CoreUnavailable if the core cannot load."""
+
     automatic = True
 
     def __init__(self, index: int) -> None:
@@ -20,45 +20,63 @@ class CudaTarget(Target):
         open_gpu = launcher().Gpu
         try:
             self.gpu = open_gpu(index)
+            self._examine(index)
+        except CoreUnavailable:
+            raise
         except RuntimeError as error:
             raise CoreUnavailable(
                 f"GPU {index} cannot be used ({error}). Install an NVIDIA driver for CUDA 12 or 13."
             ) from error
+
+    def _examine(self, index: int) -> None:
         ask = self.gpu.attribute
-        self.arch = f"sm_{ask(_MAJOR)}{ask(_MINOR)}"
         if ask(_MAJOR) < 8:
             raise CoreUnavailable(
-                f"GPU {index} is {self.arch}, and the kernels need sm_80 or later. "
-                'Use a newer GPU, or use_core("never").'
+                f"GPU {index} is sm_{ask(_MAJOR)}{ask(_MINOR)}, and the kernels need sm_80 or "
+                'later. Use a newer GPU, or use_core("never").'
+            )
+        (major, minor), served = _nvrtc.version(), self.gpu.driver_version() // 1000
+        if major > served:
+            raise CoreUnavailable(
+                f"NVRTC {major}.{minor} needs a driver for CUDA {major}, and this one is for CUDA "
+                f"{served}. Update the driver, or install diffqr's extra cuda12 in an environment "
+                f"without the packages of CUDA {major}."
             )
         self.arch = architecture(ask(_MAJOR), ask(_MINOR))
+        # With all the shared memory, each block of the probe takes a multiprocessor, as those of
+        # the largest kernels do.
+        self._probe = Kernel("common/probe.cuh", "Probe", 32, ask(_SHARED_BYTES))
+        function = self.load(self._probe, self.build(self._probe))
         self.limits = Limits(
             multiprocessors=ask(_MULTIPROCESSORS),
             shared_bytes=ask(_SHARED_BYTES),
-            cluster=_PORTABLE_CLUSTER if ask(_CLUSTER_LAUNCH) else 1,
+            cluster=self._largest_cluster(function) if ask(_CLUSTER_LAUNCH) else 1,
         )
-        major, minor = nvrtc_version()
         self.description = (
             f"CUDA device {index}: {self.arch}, {self.limits.multiprocessors} multiprocessors, "
             f"NVRTC {major}.{minor}"
         )
-        self._probe()
 
-    def _probe(self) -> None:
-        """Build and load one small kernel, while a caller can still take another route."""
-        try:
-            self.functions([maps.map_kernel("float32", "Signs")])
-        except Exception as error:  # NVRTC's errors share no public base class
-            cause = str(error).partition("\n")[0]
-            raise CoreUnavailable(
-                f"a kernel for {self.arch} did not build or load ({cause}). {REMEDY}"
-            ) from error
+    def _largest_cluster(self, function: int) -> int:
+        """A power of two. A small partition of a GPU has room for fewer than 8 blocks."""
+        grid = _LARGEST_CLUSTER, self._probe.threads, self._probe.shared_bytes
+        size = min(self.gpu.largest_cluster(function, *grid), _LARGEST_CLUSTER)
+        return 1 << max(size.bit_length() - 1, 0)
+
+    def check_compiler(self) -> None:
+        compile_afresh(self._probe, self.arch)
 
     def build(self, kernel: Kernel) -> bytes:
         return compile_kernel(kernel, self.arch)
 
     def load(self, kernel: Kernel, built: bytes) -> int:
-        return self.gpu.load(built, kernel.symbol, kernel.shared_bytes)
+        try:
+            return self.gpu.load(built, kernel.symbol, kernel.shared_bytes)
+        except RuntimeError as error:
+            raise CoreUnavailable(
+                f"{kernel.name} did not load for {self.arch} ({error}). Unless the GPU is out of "
+                "memory or has faulted, update the NVIDIA driver."
+            ) from error
 
     def blas_path(self) -> str:
-        return nvidia_library("cublas")
+        return _nvrtc.nvidia_library("cublas")

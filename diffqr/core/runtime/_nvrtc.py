@@ -3,10 +3,12 @@
 NVIDIA's Python bindings would add a package whose version torch pins, and its import time.
 """
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any
 
 from diffqr.core.runtime._target import CoreUnavailable
@@ -60,6 +62,14 @@ def capabilities() -> list[tuple[int, int]]:
     return [divmod(number, 10) for number in numbers]
 
 
+@functools.cache
+def _load_builtins() -> None:
+    """NVRTC 13.0 does not look beside itself for this library, nor does all code that loads it."""
+    name = "libnvrtc-builtins.so.{}.{}".format(*version())
+    with contextlib.suppress(OSError):  # NVRTC says so if it finds none elsewhere
+        ctypes.CDLL(str(Path(nvidia_library("nvrtc")).with_name(name)))
+
+
 def _fetch(program: c_void_p, what: str) -> bytes:
     size = c_size_t()
     _call(f"nvrtcGet{what}Size", program, byref(size))
@@ -70,6 +80,7 @@ def _fetch(program: c_void_p, what: str) -> bytes:
 
 def compile_source(name: str, source: str, options: Sequence[bytes]) -> bytes:
     """A cubin. The GIL is free meanwhile, so threads compile side by side."""
+    _load_builtins()
     program = c_void_p()
     _call("nvrtcCreateProgram", byref(program), source.encode(), b"kernel.cu", 0, None, None)
     try:

@@ -78,6 +78,9 @@ class Target(abc.ABC):
     def load(self, kernel: Kernel, built: Any) -> int:
         """Return the address by which the launcher calls what `build` made."""
 
+    def check_compiler(self) -> None:  # noqa: B027
+        """Raise CoreUnavailable unless a kernel that is not in the cache could be built."""
+
     def blas_path(self) -> str:
         """The library that has cuBLAS's strided GEMMs."""
         raise CoreUnavailable(f"{self.description} has no cuBLAS.")

@@ -4,15 +4,14 @@ import errno
 import os
 import stat
 import tempfile
-from types import SimpleNamespace
 
 import pytest
 
 from diffqr import core
-from diffqr.core.cuda import _target as _cuda
 from diffqr.core.runtime import _compiler, _nvrtc
 from diffqr.core.runtime._cache import cached
 from diffqr.core.runtime._compiler import compile_kernel
+from diffqr.core.runtime._kernel import Kernel
 from diffqr.core.runtime._precompile import every_kernel
 from tests.support.emulator import HOPPER, Emulator
 from tests.support.machines import DTYPES
@@ -127,31 +126,27 @@ def test_precompile_builds_each_kernel_and_reports_progress():
 
 
 @pytest.mark.parametrize(
-    ("major", "cause"), [(7, "sm_70.* sm_80 or later"), (99, "sm_990.*cuda13")]
+    ("device", "arch"), [((8, 6), "sm_86"), ((9, 0), "sm_90a"), ((10, 3), "sm_100")]
 )
-def test_a_gpu_that_cannot_be_served_is_reported_before_any_plan(monkeypatch, major, cause):
+def test_a_device_gets_the_newest_code_that_it_runs(monkeypatch, device, arch):
+    monkeypatch.setattr(_nvrtc, "capabilities", lambda: [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0)])
+    assert _compiler.architecture(*device) == arch
+
+
+def test_a_kernel_that_does_not_compile_is_reported_with_the_log_and_not_kept(cache):
     pytest.importorskip("cuda.pathfinder")
-    gpu = SimpleNamespace(attribute=lambda attribute: major if attribute == _cuda._MAJOR else 0)
-    monkeypatch.setattr(_cuda, "launcher", lambda: SimpleNamespace(Gpu=lambda index: gpu))
-    with pytest.raises(core.CoreUnavailable, match=cause):
-        _cuda.CudaTarget(0)
+    with pytest.raises(core.CoreUnavailable, match=r"Probe \(.*wrong number of threads") as caught:
+        compile_kernel(Kernel("common/probe.cuh", "Probe", 64), "sm_80")
+    assert "\n" not in str(caught.value) and "static_assert(" in caught.value.__notes__[0]
+    assert not cache.exists()
 
 
-def test_an_old_driver_is_reported_with_the_remedy(monkeypatch):
-    def open_gpu(index):
-        raise RuntimeError("the library is too old: it has no cuLaunchKernelEx")
-
-    monkeypatch.setattr(_cuda, "launcher", lambda: SimpleNamespace(Gpu=open_gpu))
-    with pytest.raises(core.CoreUnavailable, match=r"too old.*driver for CUDA 12 or 13"):
-        _cuda.CudaTarget(0)
-
-
-def test_a_missing_nvrtc_is_reported_with_the_remedy(monkeypatch):
-    pathfinder = pytest.importorskip("cuda.pathfinder")
-
-    def load(name):
-        raise pathfinder.DynamicLibNotFoundError(f"no lib{name}.so\nand a long listing")
-
-    monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", load)
-    with pytest.raises(core.CoreUnavailable, match=r"\(no libnvrtc.so\).*cuda12 or cuda13"):
-        _nvrtc.nvidia_library("nvrtc")
+def test_nvrtc_compiles_when_other_code_has_loaded_it_first():
+    pytest.importorskip("cuda.pathfinder")
+    script = """
+import ctypes, sys
+ctypes.CDLL(sys.argv[1])
+from diffqr.core.runtime._compiler import Kernel, compile_afresh
+print(compile_afresh(Kernel("common/probe.cuh", "Probe", 32), "sm_80")[1:4].decode())
+"""
+    assert run_python(script, _nvrtc.nvidia_library("nvrtc")) == "ELF\n"
