@@ -12,24 +12,19 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB_DIR
   OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-nanobind_add_module(
-  _launcher NOMINSIZE
-  csrc/host/common/threads.cc
-  csrc/launcher/cuda.cc
-  csrc/launcher/ffi.cc
-  csrc/launcher/module.cc
-  csrc/launcher/plan.cc
-  csrc/launcher/tensors.cc)
+file(GLOB LAUNCHER_SOURCES CONFIGURE_DEPENDS csrc/launcher/*.cc csrc/host/*.cc)
+nanobind_add_module(_launcher NOMINSIZE ${LAUNCHER_SOURCES})
 target_compile_features(_launcher PRIVATE cxx_std_17)
 target_include_directories(_launcher SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(_launcher PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
 # The CPU kernels are built once for each instruction set, and chosen at run time.
+file(GLOB HOST_KERNELS CONFIGURE_DEPENDS csrc/host/*/*.cc)
 function(add_host_kernels name lane_bytes)
-  add_library(${name} OBJECT csrc/host/common/kernels.cc)
+  add_library(${name} OBJECT ${HOST_KERNELS})
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_compile_features(${name} PRIVATE cxx_std_17)
-  target_compile_definitions(${name} PRIVATE FIND=find_${name} LANE_BYTES=${lane_bytes})
+  target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name} LANE_BYTES=${lane_bytes})
   target_compile_options(${name} PRIVATE -fno-math-errno -ffp-contract=fast ${ARGN})
   target_link_libraries(_launcher PRIVATE ${name})
 endfunction()

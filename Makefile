@@ -76,6 +76,6 @@ endef
 .venvs/run-$(DRIVER)/.packages: pyproject.toml
 	$(call environment,--group test --group driver-$(DRIVER))
 
-$(RUN)/.launcher: CMakeLists.txt $(wildcard csrc/launcher/* csrc/host/*/*) $(RUN_PACKAGES)
+$(RUN)/.launcher: CMakeLists.txt $(wildcard csrc/launcher/* csrc/host/*.* csrc/host/*/*) $(RUN_PACKAGES)
 	$(RUN_PYTHON) -m pip install --quiet $(INSTALL)
 	touch $@

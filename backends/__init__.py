@@ -3,21 +3,18 @@
 An adapter is imported when the first array of its library arrives.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from diffqr.backends._containers import declare_container
+from diffqr.backends._backend import Backend
+from diffqr.backends._registry import BY_TYPE, declare_container, is_dtensor, register_backend
 from diffqr.backends._route import ROUTES, current_route, take_route
-
-if TYPE_CHECKING:
-    from diffqr.backends._backend import Backend
 
 __all__ = [
     "ROUTES",
+    "Backend",
     "current_route",
     "declare_container",
     "enter_route",
@@ -26,16 +23,14 @@ __all__ = [
     "share_containers",
 ]
 
-_by_type: dict[type, Backend] = {}
-
 
 def find_backend(x: object) -> Backend | None:
     """The adapter of the library that `x` belongs to, or None if `x` is no array."""
     # torch.compile traces this function, and would guard on the contents of a cache.
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
-        if not torch.compiler.is_dynamo_compiling() and type(x) in _by_type:
-            return _by_type[type(x)]
+        if not torch.compiler.is_dynamo_compiling() and type(x) in BY_TYPE:
+            return BY_TYPE[type(x)]
         from diffqr.backends.torch import BACKEND
 
         if type(x) is not torch.Tensor and is_dtensor(x):
@@ -43,23 +38,12 @@ def find_backend(x: object) -> Backend | None:
 
             return _dtensor.BACKEND
         return BACKEND
-    backend = _by_type.get(type(x))
+    backend = BY_TYPE.get(type(x))
     if backend is None:
         backend = _load_backend(x)
         if backend is not None:
-            _by_type[type(x)] = backend
+            BY_TYPE[type(x)] = backend
     return backend
-
-
-def is_dtensor(x: object) -> bool:
-    """Whether `x` is a DTensor, without importing their module."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(x, module.DTensor)
-
-
-def register_backend(kind: type, backend: Backend) -> None:
-    """Make `backend` the adapter of the arrays of exactly that class."""
-    _by_type[kind] = backend
 
 
 def _load_backend(x: object) -> Backend | None:
@@ -89,8 +73,6 @@ def _load_backend(x: object) -> Backend | None:
 
 @functools.cache
 def _generic_backend(xp: Any) -> Backend:
-    from diffqr.backends._backend import Backend
-
     return Backend(xp.__name__, xp)
 
 

@@ -7,9 +7,15 @@ from typing import Any
 import numpy as np
 
 from diffqr.backends._prepare import refuse_core
-from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape
+from diffqr.ops import Array, Arrays, Element, Library, Op, Options, Scope, Shape, apply_broadcast
 
-_PRECISIONS = ("float32", "float64", "complex64", "complex128")
+# Of each dtype that ops compute in.
+_REAL_PARTS = {
+    "float32": "float32",
+    "float64": "float64",
+    "complex64": "float32",
+    "complex128": "float64",
+}
 
 
 class Backend(Library):
@@ -30,7 +36,7 @@ class Backend(Library):
     def __init__(self, name: str, xp: Any) -> None:
         self.name = name
         self.xp = xp
-        self.precisions = {self.dtype(p): p for p in _PRECISIONS if hasattr(xp, p)}
+        self.precisions = {self.dtype(p): p for p in _REAL_PARTS if hasattr(xp, p)}
 
     def absorbs(self, other: "Backend") -> bool:
         """Whether this adapter takes the arrays of `other` beside its own."""
@@ -57,11 +63,12 @@ class Backend(Library):
         """The library's common dtype; TypeError if it has none."""
         return self.xp.result_type(a, b)
 
-    def broadcast(self, x: Array, shape: tuple[int, ...]) -> Array:
-        """`x` with more or longer batch axes."""
-        return self.xp.broadcast_to(x, shape)
+    def element_dtype(self, element: Element, working: Any, like: Array) -> Any:
+        if element == "index":
+            return self.index_dtype(like)
+        return self.dtype(_REAL_PARTS[self.precisions[working]]) if element == "real" else working
 
-    def stretch(self, x: Array, shape: tuple[int, ...]) -> Array:
+    def stretch(self, x: Array, shape: Shape) -> Array:
         """What ops take for ``broadcast(x, shape)``."""
         return self.broadcast(x, shape)
 
@@ -96,29 +103,34 @@ class Backend(Library):
         self,
         function: Callable[..., Arrays],
         inputs: Arrays,
-        shapes: Sequence[Shape],
+        results: Sequence[tuple[Shape, Element]],
         arguments: tuple[Any, ...],
         route: str,
     ) -> Arrays:
         """``function(scope, *inputs, *arguments)``, wherever each part of the batch lies.
 
-        The inputs are as an op's. The outputs have their dtype, and `shapes` after the batch axes.
+        The inputs have equally many batch axes, and the first is a stack of matrices in the working
+        dtype. `results` has the shape of each output after the batch axes, and its element.
         """
         return function(Scope(self, route), *inputs, *arguments)
 
-    def shorten(self, a: Array, b: Array, route: str) -> Arrays:
-        """An equivalent least-squares problem whose rows are not split over devices."""
-        return a, b
+    def by_rows(self, function: Callable[..., Arrays], inputs: Arrays, width: int) -> Array:
+        """Run a function that makes each row, of that width, from that row of each input."""
+        return function(Scope(self), *inputs)[0]
 
-    def rerun(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
-        """`apply` for unchecked inputs, if the core has run on others like them; else None."""
+    def launch(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
+        """`apply` for whatever the caller passed, if the core takes that as it is; else None."""
         return None
+
+    def apply_broadcast(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+        """`apply` for inputs with equally many batch axes, of which some have length 1."""
+        return apply_broadcast(Scope(self, route), op, inputs, options)
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
         refuse_core(op, self.name, route)
-        return self.run_portable(op, inputs, options, "never")
+        return self.run_portable(Scope(self), op, inputs, options)
 
-    def run_portable(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
-        """Run the portable form, with the ops within it on `route`."""
+    def run_portable(self, scope: Scope, op: Op, inputs: Arrays, options: Options) -> Arrays:
+        """Run the portable form."""
         with self.quiet():
-            return op.portable(Scope(self, route), *inputs, *options)
+            return op.portable(scope, *inputs, *options)

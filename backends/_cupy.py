@@ -1,38 +1,64 @@
 """The CuPy adapter."""
 
+import operator
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import array_api_compat.cupy as xp
 import cupy
 
-from diffqr import core
-from diffqr.backends._ndarray import NdarrayBackend
-from diffqr.backends._prepare import choose_target
-from diffqr.ops import Array, Arrays, Op, Options
+from diffqr.backends._ndarray import NdarrayBackend, shared_routines
+from diffqr.ops import Array, Arrays, Op, Options, Scope
 
 _PLATFORM = "rocm" if cupy.cuda.runtime.is_hip else "cuda"
 _ALWAYS_QUIET = nullcontext()
 _TF32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")
 
+# The default stream argument records an event, which breaks graph capture.
+_expose = operator.methodcaller("__dlpack__", stream=-1)
+_current_device = cupy.cuda.runtime.getDevice
+
+
+def _admit(x: Any) -> Any:
+    # CuPy allocates on the current device, and its capsules round a stride to whole elements.
+    if not isinstance(x, cupy.ndarray) or x.data.device_id != _current_device():
+        return None
+    if not x.flags.c_contiguous and any([stride % x.itemsize for stride in x.strides]):
+        return None
+    return _expose(x)
+
+
+def _stream() -> int:
+    return cupy.cuda.get_current_stream().ptr
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    if not _TF32:
+        return a @ b
+    wide = cupy.promote_types(a.dtype, cupy.float64)
+    return (a.astype(wide, copy=False) @ b.astype(wide, copy=False)).astype(a.dtype, copy=False)
+
+
+def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
+    from cupyx.scipy.linalg import solve_triangular  # slow to import; the core does without it
+
+    return solve_triangular(t, b, lower=not upper, unit_diagonal=unit_diagonal)
+
 
 class CupyBackend(NdarrayBackend):
+    module = cupy
+    routines = shared_routines(cupy) | {"matmul": _matmul, "solve_triangular": _solve_triangular}
+
     def address(self, x: Array) -> int:
         return x.data.ptr
 
-    def export(self, x: Array) -> Any:
-        return x.__dlpack__(stream=-1)  # the default records an event, which breaks graph capture
+    def place(self, x: Array) -> tuple[str, int]:
+        return _PLATFORM, x.data.device_id
 
-    def target(self, op: Op, inputs: Arrays, options: Options, route: str) -> core.Target | None:
-        return choose_target(op, inputs, options, _PLATFORM, inputs[0].data.device_id, route)
-
-    def stream(self) -> int:
-        return cupy.cuda.get_current_stream().ptr
-
-    def is_at_hand(self, x: Array) -> bool:
-        data = x.data
-        return not data.ptr % x.itemsize and data.device_id == cupy.cuda.runtime.getDevice()
+    def context(self, like: Array) -> tuple[Callable[[], int], None]:
+        return _stream, None
 
     def quiet(self) -> AbstractContextManager[Any]:
         return _ALWAYS_QUIET
@@ -41,29 +67,20 @@ class CupyBackend(NdarrayBackend):
         with x.device:
             return self.readable(x).astype(dtype)
 
+    def run_in_core(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
+        # The capsule of managed memory need not name the device.
+        return self.run_prepared((op, options, route, _current_device()), inputs)
+
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
-        if outputs := self.rerun(op, inputs, options, route):
-            return outputs
         index = inputs[0].data.device_id
-        if index != cupy.cuda.runtime.getDevice():  # CuPy allocates on the current device
-            with cupy.cuda.Device(index):
-                return self.apply(op, inputs, options, route)
-        target = self.target(op, inputs, options, route)
-        if target is None:
-            inputs = tuple(None if x is None else self.readable(x) for x in inputs)
-            return super().apply(op, inputs, options, "never")
-        return self.launch(target, op, inputs, options)
+        if index == _current_device():
+            return self.evaluate(op, inputs, options, route)
+        with cupy.cuda.Device(index):
+            return self.evaluate(op, inputs, options, route)
 
-    def matmul(self, a: Array, b: Array) -> Array:
-        if not _TF32:
-            return a @ b
-        wide = cupy.promote_types(a.dtype, cupy.float64)
-        return (a.astype(wide, copy=False) @ b.astype(wide, copy=False)).astype(a.dtype, copy=False)
-
-    def solve_triangular(self, t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
-        from cupyx.scipy.linalg import solve_triangular  # slow to import; the core does without it
-
-        return solve_triangular(t, b, lower=not upper, unit_diagonal=unit_diagonal)
+    def run_portable(self, scope: Scope, op: Op, inputs: Arrays, options: Options) -> Arrays:
+        inputs = tuple(None if x is None else self.readable(x) for x in inputs)
+        return super().run_portable(scope, op, inputs, options)
 
 
-BACKEND = CupyBackend(cupy, xp)
+BACKEND = CupyBackend("cupy", xp, _admit, _expose)

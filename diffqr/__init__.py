@@ -1,6 +1,7 @@
 """Fast, differentiable QR for torch, CuPy, JAX and NumPy."""
 
 import pkgutil
+import sys
 
 # In a checkout, the compiled launcher lies in the installed copy of the package.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -10,19 +11,37 @@ from diffqr.frontend._config import register, show_config, use_core
 from diffqr.frontend._einsum import einsum
 from diffqr.frontend._exchange import from_dlpack
 from diffqr.frontend.qr._many import qr_many
-from diffqr.frontend.qr._ql import lq, ql, qr_pivoted, rq
-from diffqr.frontend.qr._qr import QRResult, qr, qr_pullback, qr_pushforward
-from diffqr.frontend.qr._reflectors import apply_q, geqrf, householder_product
+from diffqr.frontend.qr._pivoted import PivotedQRResult, PivotedRResult, qr_pivoted
+from diffqr.frontend.qr._ql import LQResult, QLResult, RQResult, lq, ql, rq
+from diffqr.frontend.qr._qr import QRResult, QRTangents, qr, qr_pullback, qr_pushforward
+from diffqr.frontend.qr._reflectors import GeqrfResult, apply_q, geqrf, householder_product
 from diffqr.frontend.qr._updates import qr_delete, qr_insert, qr_update
-from diffqr.frontend.solvers._lstsq import LstsqResult, lstsq, slogdet, solve
+from diffqr.frontend.solvers._lstsq import LstsqResult, lstsq
+from diffqr.frontend.solvers._solve import SlogdetResult, slogdet, solve
 from diffqr.frontend.solvers._triangular import solve_triangular
-from diffqr.frontend.structured._classes import Adjoint, Diagonal, Transpose, Triangular, matmul
+from diffqr.frontend.structured._classes import (
+    Adjoint,
+    Diagonal,
+    Transpose,
+    Triangular,
+    _restore,
+    matmul,
+)
+from diffqr.ops.qr import _format1  # noqa: F401
 
 __all__ = [
     "Adjoint",
     "Diagonal",
+    "GeqrfResult",
+    "LQResult",
     "LstsqResult",
+    "PivotedQRResult",
+    "PivotedRResult",
+    "QLResult",
     "QRResult",
+    "QRTangents",
+    "RQResult",
+    "SlogdetResult",
     "Transpose",
     "Triangular",
     "apply_q",
@@ -57,3 +76,10 @@ __all__ = [
     "value_and_grad",
     "vjp",
 ]
+
+# Pickles name this module, so that the private ones can move.
+for _public in (*map(globals().get, __all__), _restore):
+    _public.__module__ = __name__
+# Those of stored format 1 name these.
+for _former in ("_qr", "_reflectors", "_solvers", "_structured", "_variants"):
+    sys.modules[f"{__name__}.frontend.{_former}"] = sys.modules[__name__]

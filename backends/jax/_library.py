@@ -1,7 +1,7 @@
-"""JAX as a backend: its dtypes, its dense routines, and its place in the route."""
+"""JAX as a backend: its dtypes, its control flow, and its place in the route."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,11 @@ from jax.extend.core import get_opaque_trace_state, take_current_trace
 from jax.sharding import NamedSharding
 
 from diffqr.backends._backend import Backend
-from diffqr.backends._containers import CONTAINERS
 from diffqr.backends._masks import pick
+from diffqr.backends._registry import CONTAINERS
 from diffqr.backends._route import Mirror, mirror_route
-from diffqr.backends.jax._primitives import Call
+from diffqr.backends.jax._primitives import Value
+from diffqr.backends.jax._routines import ROUTINES
 from diffqr.ops import Array, Arrays, Op, Options
 
 
@@ -42,14 +43,16 @@ def _vary_alike(arrays: Arrays) -> Arrays:
 
 
 class JaxBackend(Backend):
+    """`on_mesh` is the adapter that takes over where a layout is visible."""
+
+    on_mesh: ClassVar[Backend]
     may_be_split = True
+    routines = ROUTINES
 
     def for_call(self, function: str, names: Sequence[str], arrays: list[Array]) -> Backend:
         for x in arrays:
             if _on_mesh(x):
-                from diffqr.backends.jax._mesh import MESH
-
-                return MESH.for_call(function, names, arrays)
+                return self.on_mesh.for_call(function, names, arrays)
         return self
 
     def dtype(self, name: str) -> Any:
@@ -61,6 +64,13 @@ class JaxBackend(Backend):
     def device(self, x: Array) -> None:
         return None  # an array that is not committed to a device follows those it meets
 
+    def index_dtype(self, x: Array) -> Any:
+        return jax.dtypes.canonicalize_dtype(int)
+
+    def may_merge_axes(self, x: Array) -> bool:
+        mesh = jax.typeof(x).sharding.mesh
+        return all(mesh.shape[axis] == 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+
     def location(self, x: Array) -> Any:
         if isinstance(x, jax.core.Tracer) or not getattr(x, "committed", False):
             return None
@@ -70,7 +80,7 @@ class JaxBackend(Backend):
         if op.conjugate_of is not None:  # an FFI operand has no flags
             op, inputs = op.conjugate_of, (jnp.conj(inputs[0]),)
         present = tuple(x is not None for x in inputs)
-        return Call(self, op, options, route, present).bind(*_vary_alike(pick(present, inputs)))
+        return Value(self, op, options, route, present).bind(*_vary_alike(pick(present, inputs)))
 
     def repeat(self, count: int, step: Callable[[Any, Arrays], Arrays], state: Arrays) -> Arrays:
         return jax.lax.fori_loop(0, count, step, _vary_alike(state))
@@ -82,22 +92,6 @@ class JaxBackend(Backend):
 
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
-
-    def matmul(self, a: Array, b: Array) -> Array:
-        return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
-
-    def qr(self, x: Array, mode: str) -> Arrays:
-        factors = jnp.linalg.qr(x, mode=mode)
-        return (factors,) if mode == "r" else tuple(factors)
-
-    def geqrf(self, x: Array) -> Arrays:
-        transposed, tau = jnp.linalg.qr(x, mode="raw")
-        return transposed.mT, tau
-
-    def solve_triangular(self, t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
-        return jax.lax.linalg.triangular_solve(
-            t, b, left_side=True, lower=not upper, unit_diagonal=unit_diagonal
-        )
 
 
 BACKEND = JaxBackend("jax", jnp)

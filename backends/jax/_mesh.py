@@ -15,9 +15,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from diffqr.backends._backend import Backend
 from diffqr.backends._masks import merge, pick
 from diffqr.backends.jax._library import BACKEND, JaxBackend, vary
-from diffqr.backends.jax._primitives import Call
+from diffqr.backends.jax._primitives import Value
 from diffqr.backends.sharded._backend import Job, ShardedBackend, Splits, run_on_blocks
-from diffqr.ops import Array, Arrays, Op, Options, Team
+from diffqr.ops import Array, Arrays, SplitForm, Team
 
 
 def _shardings(arrays: Arrays) -> tuple[Any, frozenset[str], list[Any]]:
@@ -102,13 +102,13 @@ def _map(job: Job, mesh: Any, axes: frozenset[str], *operands: Array) -> Arrays:
 
 
 @dataclass(frozen=True)
-class _SplitCall(Call):
+class _SplitValue(Value):
     """An op on whole arrays whose rows are split. Its rules run as such ops too."""
 
     splits_rows = True
 
-    def formula(self, *operands: Array, route: str = "never") -> Arrays:
-        return _VALUES.apply(self.op, operands, self.options, self.route)
+    def formula(self, *operands: Array) -> Arrays:
+        return _VALUES.apply(self.op, merge(self.present, operands), self.options, self.route)
 
 
 class MeshBackend(ShardedBackend, JaxBackend):
@@ -146,10 +146,11 @@ class MeshBackend(ShardedBackend, JaxBackend):
         with jax.disable_jit(False):
             return _map(job, *_shardings(operands)[:2], *operands)
 
-    def differentiate(self, op: Op, options: Options, job: Job, x: Array) -> Arrays:
-        if not isinstance(x, jax.core.Tracer):
-            return self.execute(job, (x,))
-        return _SplitCall(MESH, op, options, job.route, (True,)).bind(x)
+    def differentiate(self, form: SplitForm, job: Job, inputs: Arrays) -> Arrays:
+        if not any(isinstance(x, jax.core.Tracer) for x in inputs):
+            return self.execute(job, inputs)
+        (op, options), present = job.arguments, tuple(x is not None for x in inputs)
+        return _SplitValue(MESH, op, options, job.route, present).bind(*pick(present, inputs))
 
 
 class _Values(MeshBackend):

@@ -19,17 +19,18 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec as P
 from jax.sharding import auto_axes, use_abstract_mesh
 
-from diffqr import core
 from diffqr.backends._masks import merge, pick
-from diffqr.backends._prepare import choose_target, inner_route, plan_options, pushforward_route
+from diffqr.backends._prepare import choose_target, inner_route
 from diffqr.backends.jax._ffi import first_gpu, lower_to_core, register_handler
-from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape
+from diffqr.backends.jax._internals import is_exporting
+from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape, apply_broadcast
 
 Mask = tuple[bool, ...]
+Result = tuple[Shape, Any]  # and its dtype
 
 
 @dataclass(frozen=True)
-class Call:
+class Value:
     """An op with its options and route. Its operands are the inputs that are `present`."""
 
     library: Library = field(repr=False)
@@ -38,77 +39,95 @@ class Call:
     route: str
     present: Mask
 
-    splits_rows: ClassVar[bool] = False  # if so, it is a QR whose formulas run on a mesh
+    splits_rows: ClassVar[bool] = False  # if so, its formulas run on a mesh
 
     @property
-    def call(self) -> Call:
+    def value(self) -> Value:
         return self
 
     @property
-    def results(self) -> tuple[str, ...]:
-        return self.op.outputs
+    def differentiable(self) -> Mask:
+        return tuple(spec.differentiable for spec in self.op.outputs)
 
     def bind(self, *operands: Array) -> Arrays:
         return tuple(_value.bind(*operands, step=self))
 
-    def formula(self, *operands: Array, route: str = "never") -> Arrays:
-        scope = Scope(self.library, route)
+    def formula(self, *operands: Array) -> Arrays:
+        return self.portable(Scope(self.library), *operands)
+
+    def portable(self, scope: Scope, *operands: Array) -> Arrays:
         return self.op.portable(scope, *merge(self.present, operands), *self.options)
 
-    def shapes(self, *operands: Shape) -> tuple[Shape, ...]:
-        return self.op.shapes(*merge(self.present, operands), *self.options)
+    def results(self, avals: Sequence[Any]) -> list[Result]:
+        op, first = self.op, avals[0]
+        shapes = op.shapes(merge(self.present, [aval.shape for aval in avals]), self.options)
+        dtypes = [self.library.element_dtype(s.element, first.dtype, first) for s in op.outputs]
+        return list(zip(shapes, dtypes, strict=True))
 
-    def batched(self, size: int) -> Call:
-        return self
+    def axes(self) -> Sequence[str]:
+        """The letters of the first operand, and then of each result."""
+        axes = self.op.axes(self.options)
+        return axes[0], *axes[len(self.op.inputs) :]
 
 
 @dataclass(frozen=True)
 class Derivative:
-    """The linear map from the `varied` inputs of a call to its `used` outputs, or its transpose.
+    """The linear map from the `varied` inputs of a value to its `used` outputs, or its transpose.
 
-    Its operands are the arrays that the rules saved, then the vectors to map.
+    Its operands are the arrays that the rules saved, then the vectors to map. For each leading axis
+    of the vectors that some saved array lacks, `mapped` says which of those have it.
     """
 
-    call: Call
+    value: Value
     varied: Mask
     used: Mask
     transposed: bool
-    result_shapes: tuple[Shape, ...] = field(repr=False)
+    outputs: tuple[Result, ...] = field(repr=False)
+    mapped: tuple[Mask, ...] = ()
 
     @property
     def saved_count(self) -> int:
-        assert self.call.op.rules is not None
-        return len(self.call.op.rules.saved)
+        return len(self.value.op.saved_places)
 
     @property
-    def results(self) -> tuple[str, ...]:
-        op = self.call.op
-        return pick(self.varied, op.inputs) if self.transposed else pick(self.used, op.outputs)
+    def differentiable(self) -> Mask:
+        return (True,) * len(self.outputs)
 
     def bind(self, *operands: Array) -> Arrays:
         return tuple(_linear.bind(*operands, step=self))
 
     def formula(self, *operands: Array) -> Arrays:
-        call, rules = self.call, self.call.op.rules
+        function, vectors = self._by_rules, (0,) * (len(operands) - self.saved_count)
+        for mask in reversed(self.mapped):
+            function = jax.vmap(function, (*(0 if has else None for has in mask), *vectors))
+        return function(*operands)
+
+    def _by_rules(self, *operands: Array) -> Arrays:
+        value, rules = self.value, self.value.op.rules
         assert rules is not None
         saved, vectors = operands[: self.saved_count], operands[self.saved_count :]
         if not self.transposed:
-            scope = Scope(call.library, pushforward_route(call.route))
+            scope = Scope(value.library, inner_route(value.route))
             tangents = merge(self.varied, vectors)
-            return pick(self.used, rules.pushforward(scope, saved, tangents, *call.options))
+            return pick(self.used, rules.pushforward(scope, saved, tangents, *value.options))
         # JAX's cotangents are the conjugates of the rules'.
-        scope, cotangents = Scope(call.library, call.route), merge(self.used, _conj(vectors))
-        results = rules.pullback(scope, saved, cotangents, self.varied, *call.options)
+        scope, cotangents = Scope(value.library, value.route), merge(self.used, _conj(vectors))
+        results = rules.pullback(scope, saved, cotangents, self.varied, *value.options)
         return _conj(pick(self.varied, results))
 
-    def shapes(self, *operands: Shape) -> tuple[Shape, ...]:
-        return self.result_shapes
+    def results(self, avals: Sequence[Any]) -> Sequence[Result]:
+        return self.outputs
 
-    def batched(self, size: int) -> Derivative:
-        return replace(self, result_shapes=tuple((size, *shape) for shape in self.result_shapes))
+    def axes(self) -> Sequence[str]:
+        op = self.value.op
+        axes, count = op.axes(self.value.options), len(op.inputs)
+        given = (
+            pick(self.varied, axes[:count]) if self.transposed else pick(self.used, axes[count:])
+        )
+        return axes[op.saved_places[0]], *given
 
 
-Step = Call | Derivative
+Step = Value | Derivative
 
 
 def _conj(arrays: Sequence[Array]) -> Arrays:
@@ -116,7 +135,7 @@ def _conj(arrays: Sequence[Array]) -> Arrays:
 
 
 def _nonzero(vectors: Sequence[Any]) -> Mask:
-    return tuple(type(v) is not ad.Zero for v in vectors)
+    return tuple(type(v) is not ad.Zero and v.dtype != jax.dtypes.float0 for v in vectors)
 
 
 @functools.lru_cache(maxsize=256)
@@ -129,20 +148,23 @@ def _evaluate(*operands: Array, step: Step) -> Arrays:
         return _compiled(step)(*operands)
 
 
-def _shardings(aval: Any, shapes: Sequence[Shape], step: Step) -> list[Any]:
-    """Where the results lie, given the first operand: only an R lacks its split of the rows."""
-    sharding, rank = aval.sharding, aval.ndim - 2
-    batch, rows = sharding.spec[:rank], sharding.spec[rank]
-    return [
-        sharding.update(spec=P(*(*batch, None if name == "r" else rows, None)[: len(shape)]))
-        for name, shape in zip(step.results, shapes, strict=True)
-    ]
-
-
 def _abstract(*avals: Any, step: Step) -> list[Any]:
-    first, shapes = avals[0], step.shapes(*(aval.shape for aval in avals))
-    pairs = zip(shapes, _shardings(first, shapes, step), strict=True)
-    return [first.update(shape=shape, sharding=s, weak_type=False) for shape, s in pairs]
+    """The results are split as the first operand is: along the batch, and axes of one letter."""
+    first, (own, *others) = avals[0], step.axes()
+    spec, rank = first.sharding.spec, first.ndim - len(own)
+    batch, splits = list(spec[:rank]), dict(zip(own, spec[rank:], strict=True))
+    for level, mask in enumerate(step.mapped if isinstance(step, Derivative) else ()):
+        if not mask[0]:
+            batch.insert(level, None)
+    return [
+        first.update(
+            shape=shape,
+            dtype=dtype,
+            weak_type=False,
+            sharding=first.sharding.update(spec=P(*batch, *map(splits.get, letters))),
+        )
+        for (shape, dtype), letters in zip(step.results(avals), others, strict=True)
+    ]
 
 
 def _batch(operands: Arrays, axes: Sequence[int | None], *, step: Step) -> Any:
@@ -157,7 +179,22 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, step: Step) -> Any:
         with use_abstract_mesh(sharding.mesh):
             return jnp.broadcast_to(x, (size, *x.shape), out_sharding=sharding)
 
-    outputs = step.batched(size).bind(*(to_front(x, axis) for x, axis in pairs))
+    # An op with a free axis must see which operands lack the new one.
+    value = step.value
+    shares = value.op.free is not None and all(map(value.library.may_merge_axes, operands))
+    if isinstance(step, Derivative):
+        has = tuple(axis is not None or not shares for axis in axes[: step.saved_count])
+        levels = (has, *step.mapped) if step.mapped or not all(has) else ()
+        results = tuple(((size, *shape), dtype) for shape, dtype in step.outputs)
+        moved = [
+            x if i < len(has) and not has[i] else to_front(x, a) for i, (x, a) in enumerate(pairs)
+        ]
+        outputs = replace(step, outputs=results, mapped=levels).bind(*moved)
+    elif shares:
+        inputs = merge(step.present, [x[None] if a is None else to_front(x, a) for x, a in pairs])
+        outputs = apply_broadcast(Scope(step.library, step.route), step.op, inputs, step.options)
+    else:
+        outputs = step.bind(*(to_front(x, axis) for x, axis in pairs))
     return outputs, (0,) * len(outputs)
 
 
@@ -177,7 +214,7 @@ def _over_parts(step: Step, function: Callable[..., Arrays], *operands: Array) -
 
 
 def _is_split(step: Step, aval: Any) -> bool:
-    return any(aval.sharding.spec) and not step.call.splits_rows
+    return any(aval.sharding.spec) and not step.value.splits_rows
 
 
 def _lower(ctx: Any, *operands: Any, step: Step, function: Any = None) -> Any:
@@ -185,46 +222,49 @@ def _lower(ctx: Any, *operands: Any, step: Step, function: Any = None) -> Any:
     return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
 
-def _lower_value(platform: str, ctx: Any, *operands: Any, step: Call) -> Any:
+def _lower_value(platform: str, ctx: Any, *operands: Any, step: Value) -> Any:
     op = step.op
     if step.splits_rows:
         return _lower(ctx, *operands, step=step)
     if _is_split(step, ctx.avals_in[0]):
         return _lower(ctx, *operands, step=step, function=step.bind)
     # An exported program may run where diffqr is not installed, and its shapes may be symbolic.
-    exporting = ctx.module_context.lowering_parameters.for_export
-    route = "never" if exporting and step.route == "auto" else step.route
-    index = first_gpu() if platform == "cuda" else 0
-    target = choose_target(
-        op, tuple(ctx.avals_in), step.options, platform, index, route, register_handler
-    )
-    if target is None:
-        formula = functools.partial(step.formula, route=inner_route(platform, route))
-        return mlir.lower_fun(formula, multiple_results=True)(ctx, *operands)
-    assert op.plan is not None
-    shapes = merge(step.present, [aval.shape for aval in ctx.avals_in])
-    options = plan_options(op, ctx.avals_in[0].dtype.name, shapes, step.options)
-    return lower_to_core(ctx, operands, core.ffi_problem(target, op.plan, step.present, options))
+    route = "never" if is_exporting(ctx) and step.route == "auto" else step.route
+    place = platform, first_gpu() if platform == "cuda" else 0
+    dtype, shapes = ctx.avals_in[0].dtype.name, merge(step.present, [x.shape for x in ctx.avals_in])
+    if target := choose_target(op, dtype, shapes, step.options, place, route, register_handler):
+        return lower_to_core(ctx, operands, target, op, step.present, step.options)
+    scope = Scope(step.library, inner_route(route), may_branch=platform == "cpu")
+    formula = functools.partial(step.portable, scope)
+    return mlir.lower_fun(formula, multiple_results=True)(ctx, *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _formula_jvp(step: Step, varied: Mask, operands: Arrays, tangents: Arrays) -> Arrays:
     def restricted(*values: Array) -> Arrays:
-        return _over_parts(step, step.formula, *merge(varied, values, operands))
+        outputs = _over_parts(step, step.formula, *merge(varied, values, operands))
+        return pick(step.differentiable, outputs)
 
     return jax.jvp(restricted, pick(varied, operands), tangents)[1]
 
 
+def _zeros(outputs: Arrays) -> list[Any]:
+    return [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
+
+
 def _jvp_by_formula(operands: Arrays, tangents: Arrays, *, step: Step) -> Any:
-    varied = _nonzero(tangents)
-    return step.bind(*operands), _formula_jvp(step, varied, operands, pick(varied, tangents))
+    outputs, varied = step.bind(*operands), _nonzero(tangents)
+    results = _formula_jvp(step, varied, operands, pick(varied, tangents))
+    return outputs, merge(step.differentiable, results, _zeros(outputs))
 
 
-def _value_jvp(operands: Arrays, tangents: Arrays, *, step: Call) -> Any:
-    op, nonzero = step.op, _nonzero(tangents)
-    if not any(nonzero):
+def _value_jvp(operands: Arrays, tangents: Arrays, *, step: Value) -> Any:
+    op = step.op
+    live = tuple(spec.differentiable for spec in pick(step.present, op.inputs))
+    tangents = merge(live, pick(live, tangents), _zeros(operands))
+    if not any(nonzero := _nonzero(tangents)):
         outputs = step.bind(*operands)
-        return outputs, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
+        return outputs, _zeros(outputs)
     if op.stand_in is not None:
         other, options = op.stand_in(*step.options)
         results = _value_jvp(operands, tangents, step=replace(step, op=other, options=options))
@@ -233,15 +273,17 @@ def _value_jvp(operands: Arrays, tangents: Arrays, *, step: Call) -> Any:
         return _jvp_by_formula(operands, tangents, step=step)
     outputs = step.bind(*operands)
     saved = op.saved(merge(step.present, operands), outputs)
-    varied, used = tuple(map(bool, merge(step.present, nonzero))), (True,) * len(outputs)
-    derivative = Derivative(step, varied, used, False, tuple(y.shape for y in outputs))
-    return outputs, derivative.bind(*saved, *pick(nonzero, tangents))
+    varied, used = tuple(map(bool, merge(step.present, nonzero))), step.differentiable
+    derivative = Derivative(
+        step, varied, used, False, tuple((y.shape, y.dtype) for y in pick(used, outputs))
+    )
+    return outputs, merge(used, derivative.bind(*saved, *pick(nonzero, tangents)), _zeros(outputs))
 
 
-def _value_transpose(cotangents: Arrays, *operands: Any, step: Call) -> Arrays:
+def _value_transpose(cotangents: Arrays, *operands: Any, step: Value) -> Arrays:
     """Reached when the caller's own linear code, such as a custom JVP, holds an op."""
     unknown = tuple(ad.is_undefined_primal(x) for x in operands)
-    for name in pick(unknown, pick(step.present, step.op.inputs)):
+    for name in pick(unknown, [spec.name for spec in pick(step.present, step.op.inputs)]):
         if name not in step.op.linear:
             raise TypeError(f"{step.op.name} is not linear in {name}, so it has no transpose.")
     origin = [ad.zeros_like_aval(x.aval) for x in pick(unknown, operands)]
@@ -256,12 +298,12 @@ def _linear_transpose(cotangents: Arrays, *operands: Any, step: Derivative) -> A
         return (None,) * len(operands)
     # Symbolic zeros leave the masks, and so cost nothing.
     varied, used = (given, unknown) if step.transposed else (unknown, given)
-    transpose = Derivative(
-        step.call,
-        merge(step.varied, varied, step.varied),
-        merge(step.used, used, step.used),
-        not step.transposed,
-        tuple(v.aval.shape for v in pick(unknown, vectors)),
+    transpose = replace(
+        step,
+        varied=merge(step.varied, varied, step.varied),
+        used=merge(step.used, used, step.used),
+        transposed=not step.transposed,
+        outputs=tuple((v.aval.shape, v.aval.dtype) for v in pick(unknown, vectors)),
     )
     results = transpose.bind(*saved, *pick(given, cotangents))
     return (None,) * len(saved) + merge(unknown, results)

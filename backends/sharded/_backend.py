@@ -8,12 +8,28 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from diffqr.backends._backend import Backend
-from diffqr.ops import QR_R, Array, Arrays, Blocks, Op, Options, Scope, Shape, Team, split_forms
+from diffqr.ops import (
+    Array,
+    Arrays,
+    Blocks,
+    Element,
+    OnBlocks,
+    Op,
+    Options,
+    Scope,
+    Shape,
+    SplitForm,
+    Team,
+    common_batch,
+    shapes_of,
+    stretch,
+)
 
 Split = tuple[Any, ...]
 """How one axis is cut, in the engine's terms. It is empty for an axis that is whole."""
 
 Splits = tuple[Split, ...]
+Results = Sequence[tuple[Shape, Element]]
 
 _WHICH_MATRICES = (
     "only batch axes may be split over devices, or the rows of tall matrices in qr (reduced or "
@@ -28,7 +44,7 @@ class Job(NamedTuple):
     ----------
     inputs, outputs
         The splits that each must have. An absent input has None.
-    shapes
+    shapes, dtypes
         Those of the outputs.
     batch, rows
         The splits of the batch axes, and the split that the team's devices share.
@@ -42,6 +58,7 @@ class Job(NamedTuple):
     inputs: tuple[Splits | None, ...]
     outputs: tuple[Splits, ...]
     shapes: tuple[Shape, ...]
+    dtypes: tuple[Any, ...]
     batch: Splits
     rows: Split
     height: int
@@ -83,9 +100,9 @@ class ShardedBackend(Backend):
             raise self.refusal("the operands must be split alike, or be whole")
         return [next(iter(splits), ()) for splits in wanted]
 
-    def differentiate(self, op: Op, options: Options, job: Job, x: Array) -> Arrays:
-        """Run the job of a split `qr` or `qr_r`, whose derivatives must be those of `op`."""
-        return self.execute(job, (x,))
+    def differentiate(self, form: SplitForm, job: Job, inputs: Arrays) -> Arrays:
+        """Run the job of a form with its own pullback. Its arguments are an op and the options."""
+        return self.execute(job, inputs)
 
     def for_call(self, function: str, names: Sequence[str], arrays: list[Array]) -> Any:
         backend = copy.copy(self)
@@ -112,21 +129,33 @@ class ShardedBackend(Backend):
         self.unite(list(wanted.values()))
 
     def stretch(self, x: Array, shape: Shape) -> Array:
-        return x if x.ndim == len(shape) else x[(None,) * (len(shape) - x.ndim)]
+        return x
+
+    def launch(self, op: Op, inputs: Arrays, options: Options, route: str) -> None:
+        return None
+
+    def apply_broadcast(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+        return self.apply(op, inputs, options, route)
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
         if op.conjugate_of is not None:
-            op, inputs = op.conjugate_of, self._beside(_conjugate, inputs, inputs[0].shape[-1])
-        rank, axes = inputs[0].ndim - 2, self._matrix_axes(inputs)
-        matrices = [None if x is None else tuple(x.shape[rank:]) for x in inputs]
-        shapes = op.shapes(*matrices, *options)
-        if not any(axes):
-            return self._run(_whole_op, (op, options), inputs, shapes, route)
-        for form in split_forms(op, matrices, options):
-            if all(found <= {axis} for found, axis in zip(axes, form.inputs, strict=True)):
-                job = self._job(form.run, (op, options), inputs, shapes, route, *form[:2])
-                if form.by_rules:
-                    return self.differentiate(op, options, job, inputs[0])
+            op, inputs = op.conjugate_of, (self.by_rows(_conjugate, inputs, inputs[0].shape[-1]),)
+        shapes = shapes_of(inputs)
+        rank, count = op.batch_rank(inputs[0].shape, options), len(inputs)
+        pairs = zip(op.shapes(shapes, options), op.outputs, strict=True)
+        results = [(shape[rank:], spec.element) for shape, spec in pairs]
+        split = self._core_axes(inputs, rank)
+        if not any(split):
+            job = self._job(_whole_op, (op, options), inputs, results, route, rank)
+            return self.execute(job, inputs)
+        for form in op.split_forms(**op.describe(shapes, options)) if op.split_forms else ():
+            axes = [
+                a.index(form.axis) - len(a) if form.axis in a else None for a in op.axes(options)
+            ]
+            if all(found <= {axis} for found, axis in zip(split, axes[:count], strict=True)):
+                job = self._job(form.run, (op, options), inputs, results, route, rank, axes)
+                if form.pullback is not None:
+                    return self.differentiate(form, job, inputs)
                 return self.execute(job, inputs)
         raise self.refusal(_WHICH_MATRICES)
 
@@ -134,68 +163,53 @@ class ShardedBackend(Backend):
         self,
         function: Callable[..., Arrays],
         inputs: Arrays,
-        shapes: Sequence[Shape],
+        results: Results,
         arguments: tuple[Any, ...],
         route: str,
     ) -> Arrays:
-        if any(self._matrix_axes(inputs)):
+        rank = inputs[0].ndim - 2
+        if any(self._core_axes(inputs, rank)):
             raise self.refusal(_WHICH_MATRICES)
-        return self._run(_function, (function, len(shapes), arguments), inputs, shapes, route)
-
-    def shorten(self, a: Array, b: Array, route: str) -> Arrays:
-        # The solution, residuals and rank depend on [a, b] only through its Gram matrix.
-        if not any(self._matrix_axes((a, b))):
-            return a, b
-        n = a.shape[-1]
-        (both,) = self._beside(_join, (a, b), n + b.shape[-1])
-        (r,) = self.apply(QR_R, (both,), ("r", False, None), route)
-        return r[..., :n], r[..., n:]
-
-    def _beside(self, function: Callable[..., Arrays], inputs: Arrays, width: int) -> Arrays:
-        """Run a function that makes each row of its result from that row of the inputs."""
-        if any(-1 in axes for axes in self._matrix_axes(inputs)):
-            raise self.refusal(_WHICH_MATRICES)
-        shapes, axes = [(inputs[0].shape[-2], width)], (-2,) * len(inputs)
-        job = self._job(_function, (function, 1, ()), inputs, shapes, "never", axes, (-2,))
+        job = self._job(
+            _function, (function, len(results), arguments), inputs, results, route, rank
+        )
         return self.execute(job, inputs)
+
+    def by_rows(self, function: Callable[..., Arrays], inputs: Arrays, width: int) -> Array:
+        rank, axes = inputs[0].ndim - 2, [-2] * (len(inputs) + 1)
+        if any(-1 in split for split in self._core_axes(inputs, rank)):
+            raise self.refusal(_WHICH_MATRICES)
+        results: Results = [((inputs[0].shape[-2], width), "working")]
+        job = self._job(_function, (function, 1, ()), inputs, results, "never", rank, axes)
+        return self.execute(job, inputs)[0]
 
     def _splits(self, inputs: Arrays) -> list[Splits]:
         found = iter(self.splits(tuple(x for x in inputs if x is not None)))
         return [() if x is None else next(found) for x in inputs]
 
-    def _matrix_axes(self, inputs: Arrays) -> list[set[int]]:
+    def _core_axes(self, inputs: Arrays, rank: int) -> list[set[int]]:
         """For each input, the split axes after the batch, counted from the end."""
-        rank = inputs[0].ndim - 2
         return [
             {i - len(splits) for i in range(rank, len(splits)) if splits[i]}
             for splits in self._splits(inputs)
         ]
-
-    def _run(
-        self,
-        run: Callable[..., Any],
-        arguments: tuple[Any, ...],
-        inputs: Arrays,
-        shapes: Sequence[Shape],
-        route: str,
-    ) -> Arrays:
-        whole = (None,) * len(inputs), (None,) * len(shapes)
-        return self.execute(self._job(run, arguments, inputs, shapes, route, *whole), inputs)
 
     def _job(
         self,
         run: Callable[..., Any],
         arguments: tuple[Any, ...],
         inputs: Arrays,
-        shapes: Sequence[Shape],
+        results: Results,
         route: str,
-        input_axes: Sequence[int | None],
-        output_axes: Sequence[int | None],
+        rank: int,
+        axes: Sequence[int | None] = (),
     ) -> Job:
-        rank = inputs[0].ndim - 2
+        """`axes` has the core axis that the team shares, of each input and output that has one."""
+        axes, first = axes or [None] * (len(inputs) + len(results)), inputs[0]
+        input_axes, output_axes = axes[: len(inputs)], axes[len(inputs) :]
         operands = zip(inputs, self._splits(inputs), input_axes, strict=True)
         present = [operand for operand in operands if operand[0] is not None]
-        batch = _batch_shape([x for x, _, _ in present], rank)
+        batch = common_batch(inputs, rank)
         if any(s[i] and x.shape[i] != batch[i] for x, s, _ in present for i in range(rank)):
             raise self.refusal("a batch axis that broadcasts must be whole")
         wanted = [{s[i] for _, s, _ in present} - {()} for i in range(rank)]
@@ -206,7 +220,7 @@ class ShardedBackend(Backend):
             leading = [cut if shape[i] == batch[i] else () for i, cut in enumerate(cuts)]
             return *leading, *(rows if i == axis else () for i in range(rank - len(shape), 0))
 
-        shapes = tuple((*batch, *shape) for shape in shapes)
+        shapes = tuple((*batch, *shape) for shape, _ in results)
         pairs = zip(inputs, input_axes, strict=True)
         return Job(
             run,
@@ -215,28 +229,22 @@ class ShardedBackend(Backend):
             tuple(None if x is None else layout(x.shape, axis) for x, axis in pairs),
             tuple(map(layout, shapes, output_axes)),
             shapes,
+            tuple(self.element_dtype(element, first.dtype, first) for _, element in results),
             tuple(cuts),
             rows,
             next((x.shape[axis] for x, _, axis in present if axis is not None), 0),
         )
 
 
-def _batch_shape(arrays: Sequence[Array], rank: int) -> Shape:
-    return tuple(next((x.shape[i] for x in arrays if x.shape[i] != 1), 1) for i in range(rank))
-
-
 def run_on_blocks(
     function: Callable[..., Arrays], backend: Backend, route: str, rank: int, blocks: Arrays
 ) -> Arrays:
     """``function(scope, *blocks)``, once the `rank` batch axes of the blocks are broadcast."""
-    batch = _batch_shape([x for x in blocks if x is not None], rank)
-    blocks = tuple(
-        x
-        if x is None or tuple(x.shape[:rank]) == batch
-        else backend.broadcast(x, (*batch, *x.shape[rank:]))
-        for x in blocks
-    )
-    return function(Scope(backend, route), *blocks)
+    scope = Scope(backend, route)
+    if not isinstance(function, OnBlocks):
+        batch = common_batch(blocks, rank)
+        blocks = tuple(stretch(scope, x, batch) for x in blocks)
+    return function(scope, *blocks)
 
 
 def _whole_op(team: Team, values: Sequence[Blocks], op: Op, options: Options) -> Sequence[Blocks]:
@@ -251,7 +259,3 @@ def _function(
 
 def _conjugate(scope: Scope, x: Array) -> Arrays:
     return (scope.xp.conj(x),)
-
-
-def _join(scope: Scope, a: Array, b: Array) -> Arrays:
-    return (scope.xp.concat([a, b], axis=-1),)

@@ -11,12 +11,13 @@ from typing import Any
 import array_api_compat.dask.array as xp
 import dask.array as da
 import numpy as np
+from array_api_compat import is_cupy_array
 from dask.array.utils import meta_from_array
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, Task, TaskRef
 
-from diffqr.backends import find_backend
+from diffqr.backends import _numpy
 from diffqr.backends._backend import Backend
 from diffqr.backends._ndarray import NdarrayBackend
 from diffqr.backends.sharded._backend import Job, ShardedBackend, Split, Splits, run_on_blocks
@@ -44,9 +45,17 @@ class _Layer(dict[Any, Any]):
         return key
 
 
+def _chunk_backend(x: Array) -> Backend | None:
+    if is_cupy_array(x):
+        from diffqr.backends import _cupy
+
+        return _cupy.BACKEND
+    return _numpy.BACKEND if isinstance(x, np.ndarray | np.generic) else None
+
+
 def _on_chunks(function: Callable[..., Arrays], route: str, rank: int, *chunks: Array) -> Arrays:
     first = next(x for x in chunks if x is not None)
-    backend = find_backend(first)
+    backend = _chunk_backend(first)
     assert backend is not None
     with first.device if backend.name == "cupy" else nullcontext():
         return run_on_blocks(function, backend, route, rank, chunks)
@@ -122,7 +131,7 @@ def _chunks(splits: Splits, shape: tuple[int, ...]) -> Splits:
 
 def _chunk_library(x: Array) -> str:
     meta = meta_from_array(x)
-    backend = find_backend(meta)
+    backend = _chunk_backend(meta)
     if backend is None or backend.storage(meta) not in ("dense", "foreign"):
         return type(meta).__name__
     return backend.name
@@ -215,10 +224,12 @@ class DaskBackend(ShardedBackend):
                     aliases[name][name, *index] = Alias((name, *index), key)
         shared = HighLevelGraph.from_collections(layer.name, layer, dependencies=present)
         outputs = []
-        for name, splits, shape in zip(names, job.outputs, job.shapes, strict=True):
+        for name, splits, shape, dtype in zip(
+            names, job.outputs, job.shapes, job.dtypes, strict=True
+        ):
             layers = {**shared.layers, name: aliases[name]}
             graph = HighLevelGraph(layers, {**shared.dependencies, name: {layer.name}})
-            meta = meta_from_array(present[0], ndim=len(shape))
+            meta = meta_from_array(present[0], ndim=len(shape), dtype=dtype)
             outputs.append(da.Array(graph, name, _chunks(splits, shape), meta=meta))
         return tuple(outputs)
 

@@ -1,6 +1,6 @@
 """Ops under autograd, forward mode and torch.func.
 
-One autograd.Function serves every op, by way of a `Step`. An operator's registered autograd
+The same autograd.Functions serve every op, by way of a `Step`. An operator's registered autograd
 formula would not do alone, since forward mode takes its tangents for zero.
 """
 
@@ -13,14 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import debug_unwrap, vjp
+from torch.func import vjp
 
-from diffqr.backends import is_dtensor
+from diffqr.backends._backend import Backend
 from diffqr.backends._masks import merge, pick
-from diffqr.backends._prepare import pushforward_route
-from diffqr.backends.torch._core import launch_constants, may_have_tangent
-from diffqr.backends.torch._operators import LIBRARY, OPERATORS, run_operator
-from diffqr.ops import Arrays, Library, Op, Options, Scope
+from diffqr.backends._prepare import inner_route
+from diffqr.backends._registry import is_dtensor
+from diffqr.backends.torch._internals import may_have_tangent, unwrap
+from diffqr.backends.torch._operators import LIBRARY, OPERATORS, read_arguments, run_operator
+from diffqr.ops import Arrays, Op, Options, Scope, apply_broadcast, pull_back
+
+Axes = Sequence[int | None]
 
 
 class Step(ABC):
@@ -32,6 +35,14 @@ class Step(ABC):
         """The outputs, recorded for every active transform."""
         return _Function.apply(self, *inputs)
 
+    def constants(self, outputs: Arrays) -> Arrays:
+        """Those floating outputs that have no derivative."""
+        return ()
+
+    @abstractmethod
+    def vmap(self, inputs: Arrays, axes: Axes, size: int) -> Arrays:
+        """`apply` along these axes, which become the first of each output."""
+
     @abstractmethod
     def evaluate(self, inputs: Arrays) -> Arrays:
         """The outputs alone."""
@@ -41,21 +52,53 @@ class Step(ABC):
         """What the derivatives read."""
 
     @abstractmethod
-    def pushforward(self, saved: Arrays, tangents: Arrays) -> Arrays:
-        """One tangent per output."""
+    def jvp(self, saved: Arrays, tangents: Arrays) -> Arrays:
+        """One tangent per output.
+
+        Plain operations in here are hidden from an enclosing forward level; a Function is not.
+        """
 
     @abstractmethod
     def pullback(self, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]) -> Arrays:
         """One cotangent per input."""
 
 
+def _to_front(inputs: Arrays, axes: Axes) -> Arrays:
+    """Each input with its axis first, or else with a new one of length 1."""
+    return tuple(
+        x if x is None else x[None] if axis is None else x.movedim(axis, 0)
+        for x, axis in zip(inputs, axes, strict=True)
+    )
+
+
+def _as_formula(
+    pushforward: Callable[[Arrays, Arrays], Arrays], saved: Arrays, tangents: Arrays, shares: bool
+) -> Arrays:
+    count = len(saved)
+    formula = Formula(lambda *values: pushforward(values[:count], values[count:]), shares)
+    return formula.apply((*saved, *tangents))
+
+
 class Formula(Step):
-    """Differentiable code, which torch differentiates."""
+    """Differentiable code with floating results, which torch differentiates.
 
-    __slots__ = ("function",)
+    If it `shares`, it has ops that gain from seeing which inputs lack an axis of vmap's.
+    """
 
-    def __init__(self, function: Callable[..., Arrays]) -> None:
+    __slots__ = ("function", "shares")
+
+    def __init__(self, function: Callable[..., Arrays], shares: bool = False) -> None:
         self.function = function
+        self.shares = shares
+
+    def vmap(self, inputs: Arrays, axes: Axes, size: int) -> Arrays:
+        if self.shares:
+            return Formula(torch.vmap(self.function, tuple(axes)), True).apply(inputs)
+        inputs = _to_front(inputs, axes)
+        return self.apply(tuple(x if x is None else x.expand(size, *x.shape[1:]) for x in inputs))
+
+    def jvp(self, saved: Arrays, tangents: Arrays) -> Arrays:
+        return _as_formula(self.pushforward, saved, tangents, self.shares)
 
     def evaluate(self, inputs: Arrays) -> Arrays:
         return self.function(*inputs)
@@ -71,6 +114,7 @@ class Formula(Step):
         return vjp(restricted, *(x.view_as(x) for x in pick(varied, inputs)))
 
     def pushforward(self, saved: Arrays, tangents: Arrays) -> Arrays:
+        """`jvp`, by plain operations."""
         # Forward levels cannot be nested at will, so transpose the pullback, which is linear.
         outputs, pullback = self._vjp(saved, [dx is not None for dx in tangents])
         transposed = vjp(pullback, tuple(torch.zeros_like(y) for y in outputs))[1]
@@ -83,92 +127,120 @@ class Formula(Step):
         return merge(wanted, pullback(filled))
 
 
-class Call(Step):
-    """An op with its options and route."""
+class OpStep(Step):
+    """An op with its options and route. The caller's vectors, if any, are `lacking` those axes."""
 
-    __slots__ = ("library", "op", "options", "route")
+    __slots__ = ("backend", "lacking", "op", "options", "route")
 
-    def __init__(self, library: Library, op: Op, options: Options, route: str) -> None:
-        self.library = library
+    def __init__(
+        self, backend: Backend, op: Op, options: Options, route: str, lacking: str = ""
+    ) -> None:
+        self.backend = backend
         self.op = op
         self.options = options
         self.route = route
+        self.lacking = lacking
 
     def apply(self, inputs: Arrays, *, record: bool = False) -> Arrays:
         """As `Step.apply`, but unless `record` is set, plain constants skip the Function."""
+        op = self.op
+        pairs = zip(inputs, op.inputs, strict=True)
+        inputs = tuple([x.detach() if spec.constant and x is not None else x for x, spec in pairs])
         for x in inputs:
             if x is None:
                 continue
-            inner = debug_unwrap(x, recurse=False)
+            inner = unwrap(x)
             if inner is x:
                 varied = (x.requires_grad and torch.is_grad_enabled()) or may_have_tangent(x)
-            elif is_dtensor(debug_unwrap(x)):
+            elif is_dtensor(unwrap(x, every_level=True)):
                 raise TypeError(
-                    f"{self.op.name}: torch.func cannot transform a DTensor. Use backward or "
+                    "diffqr: torch.func cannot transform a DTensor. Use backward or "
                     "torch.autograd.grad, or transform a function of x.to_local()."
                 )
             else:  # vmap's wrapper hides an axis, and comes back here without it
                 varied = inner.ndim == x.ndim
-            if varied and self.op.stand_in is not None:
-                return self._stand_in().apply(inputs)[-len(self.op.outputs) :]
+            if varied and op.stand_in is not None:
+                return self._stand_in().apply(inputs)[-len(op.outputs) :]
             # A subclass may be a tracer's, with derivatives that do not show.
             record = record or varied or inner is not x or type(x) is not Tensor
-        return _Function.apply(self, *inputs) if record else self.evaluate(inputs)
+        if record:
+            return _Function.apply(self, *inputs)
+        return run_operator(self.backend, op, inputs, self.options, self.route)
+
+    def constants(self, outputs: Arrays) -> Arrays:
+        return tuple([y for y, spec in zip(outputs, self.op.outputs, strict=True) if spec.constant])
+
+    def vmap(self, inputs: Arrays, axes: Axes, size: int) -> Arrays:
+        scope = Scope(self.backend, self.route)
+        return apply_broadcast(scope, self.op, _to_front(inputs, axes), self.options)
 
     def evaluate(self, inputs: Arrays) -> Arrays:
         arguments = self.op, inputs, self.options, self.route
-        return launch_constants(*arguments, checked=True) or run_operator(*arguments)
+        return self.backend.launch(*arguments) or run_operator(self.backend, *arguments)
 
     def save(self, inputs: Arrays, outputs: Arrays) -> Arrays:
         return inputs if self.op.rules is None else self.op.saved(inputs, outputs)
 
-    def pushforward(self, saved: Arrays, tangents: Arrays) -> Arrays:
-        op = self.op
+    def jvp(self, saved: Arrays, tangents: Arrays) -> Arrays:
+        results = _as_formula(self._pushforward, saved, tangents, self.op.free is not None)
+        return merge(self._differentiable(), results)
+
+    def _pushforward(self, saved: Arrays, tangents: Arrays) -> Arrays:
+        """The tangents of the differentiable outputs."""
+        op, mask = self.op, self._differentiable()
         if op.rules is not None:
-            scope = Scope(self.library, pushforward_route(self.route))
-            return op.rules.pushforward(scope, saved, tangents, *self.options)
+            scope = Scope(self.backend, inner_route(self.route))
+            return pick(mask, op.rules.pushforward(scope, saved, tangents, *self.options))
         if op.stand_in is not None:
-            call, saved = self._replay(saved)
-            return call.pushforward(saved, tangents)[-len(op.outputs) :]
+            step, saved = self._replay(saved)
+            return step._pushforward(saved, tangents)[-sum(mask) :]
         return self._portable().pushforward(saved, tangents)
 
     def pullback(self, saved: Arrays, cotangents: Arrays, wanted: Sequence[bool]) -> Arrays:
         op = self.op
         if op.rules is not None:
-            scope = Scope(self.library, self.route)
-            return op.rules.pullback(scope, saved, cotangents, wanted, *self.options)
+            scope = Scope(self.backend, self.route)
+            return pull_back(scope, op, saved, cotangents, wanted, self.options, self.lacking)
         if op.stand_in is not None:
-            call, saved = self._replay(saved)
-            absent = (None,) * (len(call.op.outputs) - len(op.outputs))
-            return call.pullback(saved, absent + cotangents, wanted)
-        return self._portable().pullback(saved, cotangents, wanted)
+            step, saved = self._replay(saved)
+            absent = (None,) * (len(step.op.outputs) - len(op.outputs))
+            return step.pullback(saved, absent + cotangents, wanted)
+        return self._portable().pullback(saved, pick(self._differentiable(), cotangents), wanted)
 
-    def _stand_in(self) -> Call:
+    def _differentiable(self) -> list[bool]:
+        return [spec.differentiable for spec in self.op.outputs]
+
+    def _stand_in(self) -> OpStep:
         assert self.op.stand_in is not None
-        return Call(self.library, *self.op.stand_in(*self.options), self.route)
+        op, options = self.op.stand_in(*self.options)
+        return OpStep(self.backend, op, options, self.route)
 
-    def _replay(self, inputs: Arrays) -> tuple[Call, Arrays]:
+    def _replay(self, inputs: Arrays) -> tuple[OpStep, Arrays]:
         """Run the stand-in late, for a derivative that the forward call could not foresee."""
-        call = self._stand_in()
-        return call, call.save(inputs, call.apply(inputs))
+        step = self._stand_in()
+        return step, step.save(inputs, step.apply(inputs))
 
     def _portable(self) -> Formula:
-        scope = Scope(self.library)
-        return Formula(lambda *inputs: self.op.portable(scope, *inputs, *self.options))
+        scope, mask = Scope(self.backend), self._differentiable()
+        return Formula(lambda *inputs: pick(mask, self.op.portable(scope, *inputs, *self.options)))
 
 
-def _record(ctx: Any, step: Step, inputs: Arrays, outputs: Arrays) -> None:
+def _remember(ctx: Any, step: Step, inputs: Arrays, outputs: Arrays) -> Arrays:
+    """Keep what the backward pass needs, and return the saved tensors."""
     ctx.step = step
     ctx.set_materialize_grads(False)
+    if constants := step.constants(outputs):
+        ctx.mark_non_differentiable(*constants)
     saved = step.save(inputs, outputs)
     ctx.save_for_backward(*saved)
-    ctx.save_for_forward(*saved)
+    return saved
 
 
 def _pull(ctx: Any, cotangents: Arrays, wanted: Sequence[bool]) -> Arrays:
-    if all(y_bar is None for y_bar in cotangents):
-        return (None,) * len(wanted)
-    return ctx.step.pullback(ctx.saved_tensors, cotangents, wanted)
+    for y_bar in cotangents:
+        if y_bar is not None:
+            return ctx.step.pullback(ctx.saved_tensors, cotangents, wanted)
+    return (None,) * len(wanted)
 
 
 class _Function(torch.autograd.Function):
@@ -178,7 +250,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Arrays) -> None:
-        _record(ctx, inputs[0], inputs[1:], output)
+        ctx.save_for_forward(*_remember(ctx, inputs[0], inputs[1:], output))
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Arrays:
@@ -186,19 +258,11 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Arrays:
-        # Plain operations in here are hidden from an enclosing forward level; a Function is not.
-        step, saved = ctx.step, ctx.saved_tensors
-        count = len(saved)
-        formula = Formula(lambda *values: step.pushforward(values[:count], values[count:]))
-        return formula.apply((*saved, *tangents))
+        return ctx.step.jvp(ctx.saved_tensors, tangents)
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], step: Step, *inputs: Tensor | None) -> Any:
-        def to_front(x: Tensor, axis: int | None) -> Tensor:
-            return x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
-
-        pairs = zip(inputs, axes[1:], strict=True)
-        outputs = step.apply(tuple(None if x is None else to_front(x, axis) for x, axis in pairs))
+        outputs = step.vmap(inputs, axes[1:], info.batch_size)
         return outputs, (0,) * len(outputs)
 
 
@@ -206,13 +270,31 @@ class _Function(torch.autograd.Function):
 _Function.forward.__signature__ = inspect.signature(_Function.forward)  # type: ignore[attr-defined]
 
 
-def register_derivative(library: Library, op: Op) -> None:
+class _Done(torch.autograd.Function):
+    """A step that has run, under autograd alone. Without setup_context, it costs half as much."""
+
+    @staticmethod
+    def forward(ctx: Any, step: Step, outputs: Arrays, *inputs: Tensor | None) -> Arrays:
+        _remember(ctx, step, inputs, outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Arrays:
+        return None, None, *_pull(ctx, cotangents, ctx.needs_input_grad[2:])
+
+
+record = _Done.apply
+"""``(step, outputs, *inputs)``, giving the outputs with their history."""
+
+
+def register_derivative(backend: Backend, op: Op) -> None:
     """Make the bare operator differentiable, as exported graphs need."""
     count = len(op.inputs)
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        call = Call(library, op, tuple(inputs[count:-1]), inputs[-1])
-        _record(ctx, call, inputs[:count], output if isinstance(output, tuple) else (output,))
+        inputs, options, route = read_arguments(op, inputs)
+        outputs = output if isinstance(output, tuple) else (output,)
+        _remember(ctx, OpStep(backend, op, options, route), inputs, outputs)
 
     def backward(ctx: Any, *cotangents: Tensor | None) -> Arrays:
         needs = ctx.needs_input_grad

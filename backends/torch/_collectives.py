@@ -10,7 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from diffqr.backends.sharded._backend import Job, Split, run_on_blocks
 from diffqr.backends.torch._library import BACKEND
-from diffqr.ops import Arrays, Scope, Team, pad_rows
+from diffqr.ops import Arrays, Scope, Team
+from diffqr.ops._matrices import pad_rows
 
 
 def shard_sizes(size: int, mesh: DeviceMesh, split: Split) -> list[int]:

@@ -13,7 +13,7 @@ from diffqr.backends._backend import Backend
 from diffqr.backends.sharded._backend import Job, ShardedBackend, Splits
 from diffqr.backends.torch import _library
 from diffqr.backends.torch._collectives import Ranks, Spread, shard_index, shard_sizes
-from diffqr.ops import QR_PULLBACK, Array, Arrays, Op, Options, Shape, pull_back_rows
+from diffqr.ops import Array, Arrays, Shape, SplitForm
 
 
 class _Layout(NamedTuple):
@@ -58,23 +58,23 @@ class _Wrap(torch.autograd.Function):
         return _Unwrap.apply(y_bar), None
 
 
-class _Factor(torch.autograd.Function):
-    """The local blocks of a split `qr`."""
+class _ByRules(torch.autograd.Function):
+    """The local blocks of a split form that has its own pullback."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, team: Ranks, rtol: float | None) -> Arrays:
-        factors = tuple(team.job.run(team, (x,), *team.job.arguments))
-        ctx.team, ctx.rtol = team, rtol
+    def forward(ctx: Any, team: Ranks, form: SplitForm, *blocks: Tensor) -> Arrays:
+        op, ctx.options = team.job.arguments
+        outputs = tuple(form.run(team, blocks, op, ctx.options))
+        ctx.team, ctx.pullback = team, form.pullback
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*factors)
-        return factors
+        ctx.save_for_backward(*op.saved(blocks, outputs))
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, q_bar: Tensor | None, r_bar: Tensor | None) -> Arrays:
-        if q_bar is None and r_bar is None:
-            return None, None, None
-        values = *ctx.saved_tensors, q_bar, r_bar
-        return *pull_back_rows(ctx.team, values, QR_PULLBACK, (ctx.rtol,)), None, None
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Arrays:
+        if all(y_bar is None for y_bar in cotangents):
+            return (None,) * len(ctx.needs_input_grad)
+        return None, None, *ctx.pullback(ctx.team, ctx.saved_tensors, cotangents, ctx.options)
 
 
 def _block(function: str, job: Job, x: DTensor, found: Splits, wanted: Splits) -> Tensor:
@@ -166,14 +166,15 @@ class DTensorBackend(ShardedBackend, _library.TorchBackend):
         )
 
     @torch.compiler.disable
-    def differentiate(self, op: Op, options: Options, job: Job, x: Array) -> Arrays:
-        if not (x.requires_grad and torch.is_grad_enabled()):
-            return self.execute(job, (x,))
+    def differentiate(self, form: SplitForm, job: Job, inputs: Arrays) -> Arrays:
+        if not (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)):
+            return self.execute(job, inputs)
+        op, options = job.arguments
         if op.stand_in is not None:
             other, options = op.stand_in(*options)
-            return self.apply(other, (x,), options, job.route)[-len(op.outputs) :]
-        team = Ranks(job, x.device_mesh)
-        return _wrap(job, team.mesh, _Factor.apply(*self._blocks(job, (x,)), team, options[-1]))
+            return self.apply(other, inputs, options, job.route)[-len(op.outputs) :]
+        team = Ranks(job, inputs[0].device_mesh)
+        return _wrap(job, team.mesh, _ByRules.apply(team, form, *self._blocks(job, inputs)))
 
 
 BACKEND = DTensorBackend("DTensor", _library.BACKEND.xp)

@@ -1,54 +1,50 @@
-"""torch as a backend: its dtypes, its dense routines, and every op registered with it."""
+"""torch as a backend: its dtypes, its eager calls, and every op registered with it."""
 
-import threading
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import array_api_compat.torch
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
+from torch.utils.dlpack import to_dlpack
 
-from diffqr.backends import register_backend
-from diffqr.backends._backend import Backend
-from diffqr.backends._containers import CONTAINERS
-from diffqr.backends.torch._autograd import Call, register_derivative
-from diffqr.backends.torch._core import launch_constants
-from diffqr.backends.torch._operators import define_operator, evaluate
-from diffqr.ops import OPS, Arrays, Op, Options
+from diffqr import core
+from diffqr.backends._eager import EagerBackend
+from diffqr.backends._registry import CONTAINERS, register_backend
+from diffqr.backends.torch._autograd import OpStep, record, register_derivative
+from diffqr.backends.torch._internals import is_watched, may_have_tangent
+from diffqr.backends.torch._operators import define_operator
+from diffqr.backends.torch._routines import ROUTINES
+from diffqr.ops import Arrays, Op, Options, Shape, lacking_axes, watch_ops
 
-_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
-_MATMUL_SETTINGS: dict[str, Any] = {
-    "cuda": torch.backends.cuda.matmul,
-    "cpu": torch.backends.mkldnn.matmul,  # type: ignore[attr-defined]
-}
+_GPU_PLATFORM = "rocm" if torch.version.hip else "cuda"
+_PLAIN = (Tensor, torch.nn.Parameter)
 
+if hasattr(torch.Stream, "native_handle"):  # the quicker way, which older versions lack
 
-_linalg_lock, _linalg_loaded = threading.Lock(), threading.Event()
+    def _stream(index: int) -> int:
+        return torch.accelerator.current_stream(index).native_handle  # type: ignore[attr-defined]
 
+else:
 
-def _linalg(routine: Callable[..., Any], x: Tensor, *args: Any, **options: Any) -> Any:
-    """Call a routine. The first on CUDA loads a library, and fails if two do so at once."""
-    if not x.is_cuda or _linalg_loaded.is_set() or type(x) is not Tensor:
-        return routine(x, *args, **options)
-    with _linalg_lock:
-        result = routine(x, *args, **options)
-        _linalg_loaded.set()
-    return result
+    def _stream(index: int) -> int:
+        return torch.cuda.current_stream(index).cuda_stream
 
 
-def _exact_dtype(x: Tensor) -> torch.dtype:
-    """A dtype in which BLAS keeps the precision of `x`.
-
-    The TF32 and bfloat16 settings belong to the whole process, so they are avoided, not changed.
-    """
-    settings = _MATMUL_SETTINGS.get(x.device.type)
-    if settings is None or settings.fp32_precision in ("none", "ieee"):
-        return x.dtype
-    return _WIDER.get(x.dtype, x.dtype)
+def _admit(x: Tensor) -> Any:
+    return None if x.is_neg() or x.is_conj() else to_dlpack(x)  # DLPack would drop the lazy bits
 
 
-class TorchBackend(Backend):
+class TorchBackend(EagerBackend):
+    routines = ROUTINES
+
+    def __init__(self, name: str, xp: Any) -> None:
+        super().__init__(name, xp, _admit, to_dlpack)
+
     def default_float(self, x: Tensor) -> torch.dtype:
         return torch.get_default_dtype()
 
@@ -79,57 +75,67 @@ class TorchBackend(Backend):
             return "masked"
         return "dense"
 
-    def rerun(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
-        if torch.compiler.is_dynamo_compiling():
-            return None
-        return launch_constants(op, inputs, options, route, checked=False)
-
-    def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
-        if torch.compiler.is_dynamo_compiling():
-            from diffqr.backends.torch._dynamo import apply_in_graph
-
-            return apply_in_graph(op.name, inputs, options, route)
-        return Call(self, op, options, route).apply(inputs)
-
     def stop_gradient(self, x: Tensor) -> Tensor:
         return x.detach()
-
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        device, dtype = a.device.type, _exact_dtype(a)
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            with torch.autocast(device, enabled=False):
-                return self.matmul(a, b)
-        return (a.to(dtype) @ b.to(dtype)).to(a.dtype)
 
     def uses_lapack(self, x: Tensor) -> bool:
         return type(x) is Tensor and x.is_cpu
 
-    def qr(self, x: Tensor, mode: str) -> Arrays:
-        q, r = _linalg(torch.linalg.qr, x, mode=mode)
-        return (r,) if mode == "r" else (q, r)
+    def place(self, x: Tensor) -> tuple[str, int]:
+        return (_GPU_PLATFORM, x.get_device()) if x.is_cuda else (x.device.type, 0)
 
-    def geqrf(self, x: Tensor) -> Arrays:
-        return tuple(_linalg(torch.geqrf, x))
+    def strides(self, x: Tensor) -> Shape:
+        return x.stride()
 
-    def solve_triangular(self, t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
-        return _substitute(t, b, upper=upper, left=True, unitriangular=unit_diagonal)
+    def maker(self, shape: Shape, dtype: torch.dtype, like: Tensor) -> Callable[[], Tensor]:
+        # Of all ways to allocate, this one has the arguments that torch parses fastest.
+        template = torch.empty(0, dtype=dtype, device=like.device)
+        strides = core.Layout.dense([max(size, 1) for size in shape]).strides
+        return functools.partial(template.new_empty_strided, shape, strides)
 
-    def solve_from_right(self, t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
-        if b.is_cpu and b.stride(-1) == 1:  # BLAS then takes its transpose as it lies
-            return super().solve_from_right(t, b, upper, unit_diagonal)
-        return _substitute(t, b, upper=upper, left=False, unitriangular=unit_diagonal)
+    def readable(self, x: Tensor) -> Tensor:
+        x = x.resolve_conj().resolve_neg()
+        return x.clone() if x.data_ptr() % x.dtype.itemsize else x
+
+    def context(self, like: Tensor) -> tuple[Callable[[], int] | None, Callable[[], int] | None]:
+        if like.is_cuda:
+            return functools.partial(_stream, like.get_device()), None
+        return None, torch.get_num_threads
+
+    def launch(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
+        # The operator costs more than a small kernel. Ordinary tensors that nothing traces skip it.
+        if is_dynamo_compiling() or route == "never" or has_torch_function(inputs) or is_watched():
+            return None
+        varied = False
+        for x in inputs:
+            if x is not None:
+                if type(x) not in _PLAIN or may_have_tangent(x):
+                    return None
+                varied = varied or x.requires_grad
+        if not varied or not is_grad_enabled():
+            return self.run_prepared((op, options, route), inputs)
+        count = len(op.outputs)
+        if op.stand_in is not None:
+            op, options = op.stand_in(*options)
+        if op.rules is None or not (outputs := self.run_prepared((op, options, route), inputs)):
+            return None
+        step = OpStep(self, op, options, route, lacking_axes(op, inputs))
+        return record(step, outputs, *inputs)[-count:]
+
+    def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
+        if is_dynamo_compiling():
+            from diffqr.backends.torch._dynamo import apply_in_graph
+
+            return apply_in_graph(op.name, inputs, options, route)
+        outputs = self.launch(op, inputs, options, route)
+        return outputs or OpStep(self, op, options, route).apply(inputs)
 
 
 class _WithinOperator(TorchBackend):
     """Runs the parts of a portable form, which no transform sees, without their own operators."""
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
-        return evaluate(self, op, inputs, options, route)
-
-
-def _substitute(t: Tensor, b: Tensor, **options: bool) -> Tensor:
-    dtype = _exact_dtype(t)
-    return _linalg(torch.linalg.solve_triangular, t.to(dtype), b.to(dtype), **options).to(t.dtype)
+        return self.evaluate(op, inputs, options, route)
 
 
 def _conj(x: Tensor) -> Tensor:
@@ -149,9 +155,14 @@ _REPLACED = {"concat": torch.cat, "conj": _conj, "eye": _eye}
 BACKEND = TorchBackend("torch", SimpleNamespace(**vars(array_api_compat.torch) | _REPLACED))
 _WITHIN = _WithinOperator("torch", BACKEND.xp)
 
-for _op in OPS.values():
-    define_operator(_WITHIN, _op)
-    register_derivative(BACKEND, _op)
+
+def _register(op: Op) -> None:
+    define_operator(BACKEND if op.composite else _WITHIN, op)
+    if not op.composite:
+        register_derivative(BACKEND, op)
+
+
+watch_ops(_register)
 
 for _container in CONTAINERS:
     torch.export.register_dataclass(_container)  # torch.func reads the same registry

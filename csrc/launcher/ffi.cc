@@ -21,9 +21,10 @@ namespace ffi = xla::ffi;
 namespace diffqr {
 namespace {
 
-using Shapes = std::vector<std::vector<int64_t>>;
-// Description, device (-1 for the host), dtype, and the shapes of the inputs and outputs.
-using Problem = std::tuple<std::string, int, Dtype, Shapes>;
+// The dtype's name and the shape of each input and output.
+using Buffers = std::vector<std::pair<std::string, std::vector<int64_t>>>;
+// The call's description, its device (-1 for the host), and its buffers.
+using Problem = std::tuple<std::string, int, Buffers>;
 
 constexpr size_t kMostPlans = 1024;
 
@@ -61,18 +62,22 @@ class PythonGate {
 };
 PythonGate* gate = nullptr;
 
-Dtype dtype_of(const ffi::AnyBuffer& buffer) {
+const char* dtype_name(const ffi::AnyBuffer& buffer) {
   switch (buffer.element_type()) {
     case ffi::F32:
-      return Dtype::kFloat32;
+      return "float32";
     case ffi::F64:
-      return Dtype::kFloat64;
+      return "float64";
     case ffi::C64:
-      return Dtype::kComplex64;
+      return "complex64";
     case ffi::C128:
-      return Dtype::kComplex128;
+      return "complex128";
+    case ffi::S32:
+      return "int32";
+    case ffi::S64:
+      return "int64";
     default:
-      throw std::invalid_argument("buffers must be float32, float64, complex64 or complex128");
+      throw std::invalid_argument("a buffer has a dtype that the core does not take");
   }
 }
 
@@ -80,8 +85,8 @@ std::shared_ptr<const Plan> make_plan(const Problem& problem) {
   const auto pass = gate->enter();
   const nb::gil_scoped_acquire gil;
   try {
-    const auto& [description, device, dtype, shapes] = problem;
-    const nb::object plan = nb::handle(planner)(description, device, dtype, shapes);
+    const auto& [description, device, buffers] = problem;
+    const nb::object plan = nb::handle(planner)(description, device, buffers);
     return std::make_shared<Plan>(nb::cast<const Plan&>(plan));
   } catch (const nb::python_error& error) {
     throw std::runtime_error(error.what());
@@ -110,15 +115,14 @@ ffi::Error execute(std::string_view description, int device, void* stream,
     std::vector<ffi::AnyBuffer> buffers;
     for (size_t i = 0; i < inputs.size(); ++i) buffers.push_back(*inputs.get<ffi::AnyBuffer>(i));
     for (size_t i = 0; i < outputs.size(); ++i) buffers.push_back(**outputs.get<ffi::AnyBuffer>(i));
-    const Dtype dtype = dtype_of(buffers.at(0));
-    Shapes shapes;
+    Buffers described;
     std::vector<void*> addresses;
     for (const ffi::AnyBuffer& buffer : buffers) {
-      if (dtype_of(buffer) != dtype) throw std::invalid_argument("buffers must share one dtype");
-      shapes.emplace_back(buffer.dimensions().begin(), buffer.dimensions().end());
+      const auto shape = buffer.dimensions();
+      described.emplace_back(dtype_name(buffer), std::vector<int64_t>(shape.begin(), shape.end()));
       addresses.push_back(buffer.untyped_data());
     }
-    const auto plan = find_plan({std::string(description), device, dtype, std::move(shapes)});
+    const auto plan = find_plan({std::string(description), device, std::move(described)});
     if (plan->workspace > 0) {
       addresses.push_back(allocate(plan->workspace));
       if (!addresses.back()) {

@@ -6,12 +6,12 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include <cstring>
 
-#include "../host/common/host.h"
+#include "calls.h"
 #include "ffi.h"
+#include "gil.h"
 #include "plan.h"
 #include "tensors.h"
 
@@ -22,25 +22,9 @@ using namespace diffqr;
 namespace {
 
 using Numbers = std::vector<int64_t>;
+using OperandFields = std::tuple<std::pair<uint8_t, uint8_t>, Numbers, Numbers>;
 using StepFields = std::tuple<Step::Kind, Step::Lane, uintptr_t, std::array<unsigned, 4>, nb::bytes,
                               std::vector<std::pair<size_t, size_t>>>;
-
-// Releases the GIL for a scope.
-class WithoutGil {
- public:
-  ~WithoutGil() {
-    // Before 3.14, an exiting interpreter ends a daemon thread here by unwinding it, which would
-    // abort the process. The thread waits for the exit instead, as later versions have it do.
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      for (;;) pause();
-    }
-  }
-
- private:
-  PyThreadState* const state_ = PyEval_SaveThread();
-};
 
 // Targets last as long as the process, so a plan's copies need not keep their Python objects alive.
 struct GpuHandle {
@@ -51,12 +35,12 @@ struct BlasHandle {
 };
 
 Plan make_plan(const GpuHandle* gpu, const BlasHandle* blas, Dtype dtype,
-               const std::vector<std::pair<Numbers, Numbers>>& operands, size_t workspace,
+               const std::vector<OperandFields>& operands, size_t workspace,
                const std::vector<StepFields>& steps) {
   Plan plan{gpu ? gpu->gpu : nullptr, blas ? blas->blas : nullptr, dtype, {}, workspace, {}};
-  for (const auto& [shape, strides] : operands) {
+  for (const auto& [element, shape, strides] : operands) {
     if (shape.size() != strides.size()) throw nb::value_error("an axis has no stride");
-    plan.operands.push_back({shape, strides});
+    plan.operands.push_back({{element.first, element.second}, shape, strides});
   }
   for (const auto& [kind, lane, function, grid, bytes, pointers] : steps) {
     std::vector<uint64_t> words(bytes.size() / sizeof(uint64_t));
@@ -68,25 +52,18 @@ Plan make_plan(const GpuHandle* gpu, const BlasHandle* blas, Dtype dtype,
   return plan;
 }
 
-struct InstructionSet {
-  const char* name;
-  int lane_bytes;
-  host::Function (*find)(const char*, int);
-};
-
-// Those that this processor runs, the widest first.
-std::vector<InstructionSet> instruction_sets() {
-  std::vector<InstructionSet> sets;
+// The names and vector bytes of those that this processor runs, the widest first.
+std::vector<std::pair<std::string, int>> instruction_sets() {
+  std::vector<std::pair<std::string, int>> sets;
 #ifdef DIFFQR_X86
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
-    sets.push_back({"AVX-512", 64, host::find_avx512});
+    sets.emplace_back("AVX-512", 64);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    sets.push_back({"AVX2", 32, host::find_avx2});
-  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    sets.emplace_back("AVX2", 32);
 #endif
-  sets.push_back({"baseline", 16, host::find_baseline});
-  sets.push_back({"scalar", 0, host::find_scalar});
+  sets.emplace_back("baseline", 16);
+  sets.emplace_back("scalar", 0);
   return sets;
 }
 
@@ -136,29 +113,11 @@ NB_MODULE(_launcher, module) {
       .def(nb::new_(&make_plan), "gpu"_a.none(), "blas"_a.none(), "dtype"_a, "operands"_a,
            "workspace"_a, "steps"_a)
       .def_ro("workspace", &Plan::workspace)
-      .def(
-          "run",
-          [](const Plan& plan, const nb::list& capsules, uintptr_t stream, int threads) {
-            const std::vector<void*> addresses = checked_addresses(plan, capsules);
-            const WithoutGil released;
-            plan.run(addresses, reinterpret_cast<void*>(stream), threads);
-          },
-          "capsules"_a, "stream"_a, "threads"_a = 0);
+      .def("run", &run_checked, "capsules"_a, "stream"_a, "threads"_a = 0);
 
-  module.def("instruction_sets", [] {
-    std::vector<std::pair<std::string, int>> widths;
-    for (const InstructionSet& set : instruction_sets())
-      widths.emplace_back(set.name, set.lane_bytes);
-    return widths;
-  });
-  module.def("host_kernel", [](const std::string& name, const char* op, Dtype dtype) {
-    for (const InstructionSet& set : instruction_sets()) {
-      if (name == set.name) return reinterpret_cast<uintptr_t>(set.find(op, int(dtype)));
-    }
-    throw nb::value_error("this processor does not have that instruction set");
-  });
-
+  module.def("instruction_sets", &instruction_sets);
   module.attr("workspace_alignment") = kWorkspaceAlignment;
   module.def("run_count", [] { return run_count.load(); });
+  define_calls(module);
   define_ffi(module);
 }

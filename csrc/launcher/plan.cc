@@ -4,7 +4,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "../host/common/host.h"
+#include "../host/host.h"
 
 namespace diffqr {
 

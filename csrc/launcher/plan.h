@@ -25,7 +25,14 @@ struct Step {
   std::vector<std::pair<size_t, size_t>> pointers;  // (word, operand)
 };
 
+// An element's type, as DLPack gives it.
+struct Element {
+  enum Code : uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kComplex = 5 };
+  uint8_t code, bits;
+};
+
 struct Operand {
+  Element element;
   std::vector<int64_t> shape, strides;
 };
 
@@ -33,7 +40,7 @@ struct Operand {
 struct Plan {
   std::shared_ptr<Gpu> gpu;  // null on the host
   std::shared_ptr<Blas> blas;
-  Dtype dtype;
+  Dtype dtype;                    // the working one
   std::vector<Operand> operands;  // the workspace is one more, after these
   size_t workspace;
   std::vector<Step> steps;
@@ -47,10 +54,6 @@ struct Plan {
 
 constexpr size_t kMostWords = 128;
 constexpr size_t kWorkspaceAlignment = 256;  // cuBLAS's need; plans reserve the slack for it
-
-inline size_t item_size(Dtype dtype) {
-  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kComplex128 ? 16 : 8;
-}
 
 extern std::atomic<uint64_t> run_count;
 

@@ -1,17 +1,14 @@
 #include "tensors.h"
 
-#include <nanobind/ndarray.h>
-
 #include <algorithm>
 #include <stdexcept>
+
+#include "gil.h"
 
 namespace nb = nanobind;
 
 namespace diffqr {
 namespace {
-
-using Tensor = nb::dlpack::dltensor;
-using Code = nb::dlpack::dtype_code;
 
 // DLPack 1.x puts this header before the tensor. The older capsule starts with the tensor.
 struct VersionedTensor {
@@ -26,6 +23,54 @@ struct VersionedTensor {
                               " does not fit the plan: " + fault);
 }
 
+// The host and every GPU can read managed memory. NumPy keeps the label of what it has imported.
+bool on_device(const Tensor& tensor, const Gpu* gpu) {
+  const int type = tensor.device.device_type;
+  if (type == nb::device::cuda_managed::value) return true;
+  if (gpu) return type == nb::device::cuda::value && tensor.device.device_id == gpu->index();
+  return type == nb::device::cpu::value || type == nb::device::cuda_host::value ||
+         type == nb::device::rocm_host::value;
+}
+
+void* address(const Tensor& tensor) { return static_cast<char*>(tensor.data) + tensor.byte_offset; }
+
+bool is_empty(const Tensor& tensor) {
+  return std::count(tensor.shape, tensor.shape + tensor.ndim, 0) > 0;
+}
+
+bool has_type(const Tensor& tensor, Element element) {
+  return tensor.dtype == nb::dlpack::dtype{element.code, element.bits, 1};
+}
+
+// Axes of length 1 are passed over, so that a vector serves for a matrix of one row or column.
+void check_operand(const Operand& operand, const Tensor& tensor, size_t index) {
+  const auto& [element, shape, strides] = operand;
+  if (!has_type(tensor, element)) refuse(index, "wrong dtype");
+  const bool empty = is_empty(tensor);
+  bool strided_alike = true;
+  size_t expected = 0;
+  for (int axis = 0;; ++axis, ++expected) {
+    while (axis < tensor.ndim && tensor.shape[axis] == 1) ++axis;
+    while (expected < shape.size() && shape[expected] == 1) ++expected;
+    if (axis == tensor.ndim && expected == shape.size()) break;
+    if (axis == tensor.ndim || expected == shape.size() || tensor.shape[axis] != shape[expected]) {
+      refuse(index, "wrong shape");
+    }
+    strided_alike &= byte_stride(tensor, axis) == uint64_t(strides[expected]) * (element.bits / 8);
+  }
+  if (!empty && !strided_alike) refuse(index, "wrong strides");
+  if (!is_readable(tensor)) refuse(index, tensor.data ? "misaligned elements" : "it has no memory");
+}
+
+void check_workspace(const Plan& plan, const Tensor& tensor, size_t index) {
+  if (!tensor.data || !has_type(tensor, {Element::kUnsigned, 8}) || tensor.ndim != 1 ||
+      byte_stride(tensor, 0) != 1 || tensor.shape[0] < int64_t(plan.workspace)) {
+    refuse(index, "the workspace must be a dense uint8 vector of the plan's size");
+  }
+}
+
+}  // namespace
+
 const Tensor& unwrap(nb::handle capsule, size_t index) {
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor")) {
     return *static_cast<Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
@@ -37,55 +82,23 @@ const Tensor& unwrap(nb::handle capsule, size_t index) {
   return versioned->tensor;
 }
 
-// The host and every GPU can read managed memory. NumPy keeps the label of what it has imported.
-bool on_device(const Tensor& tensor, const Gpu* gpu) {
-  const int type = tensor.device.device_type;
-  if (type == nb::device::cuda_managed::value) return true;
-  if (gpu) return type == nb::device::cuda::value && tensor.device.device_id == gpu->index();
-  return type == nb::device::cpu::value || type == nb::device::cuda_host::value ||
-         type == nb::device::rocm_host::value;
+bool is_readable(const Tensor& tensor) {
+  const uintptr_t within_element = std::max(tensor.dtype.bits / 8, 1) - 1;
+  const bool aligned = !(reinterpret_cast<uintptr_t>(address(tensor)) & within_element);
+  return (tensor.data && aligned) || is_empty(tensor);
 }
 
-bool has_type(const Tensor& tensor, Code code, size_t bytes) {
-  return tensor.dtype == nb::dlpack::dtype{uint8_t(code), uint8_t(8 * bytes), 1};
+// Strides wrap as addresses do, because CuPy divides negative ones as unsigned numbers.
+uint64_t byte_stride(const Tensor& tensor, int axis) {
+  if (tensor.shape[axis] <= 1) return 0;
+  uint64_t stride = tensor.dtype.bits / 8;
+  if (tensor.strides) return stride * tensor.strides[axis];
+  while (++axis < tensor.ndim) stride *= tensor.shape[axis];
+  return stride;
 }
 
-// The stride of an axis of length 1 means nothing, and producers differ in what they report.
-// Strides are compared as addresses wrap, because CuPy divides negative ones as unsigned numbers.
-bool has_strides(const Tensor& tensor, const std::vector<int64_t>& strides) {
-  int64_t dense = 1;
-  for (int axis = tensor.ndim - 1; axis >= 0; dense *= tensor.shape[axis--]) {
-    const int64_t stride = tensor.strides ? tensor.strides[axis] : dense;
-    if (tensor.shape[axis] > 1 && (uint64_t(stride) - strides[axis]) * (tensor.dtype.bits / 8))
-      return false;
-  }
-  return true;
-}
-
-void check_operand(const Plan& plan, const Tensor& tensor, const void* address, size_t index) {
-  const auto& [shape, strides] = plan.operands[index];
-  const bool complex = plan.dtype == Dtype::kComplex64 || plan.dtype == Dtype::kComplex128;
-  const size_t bytes = item_size(plan.dtype);
-  if (!has_type(tensor, complex ? Code::Complex : Code::Float, bytes)) refuse(index, "wrong dtype");
-  if (!std::equal(shape.begin(), shape.end(), tensor.shape, tensor.shape + tensor.ndim)) {
-    refuse(index, "wrong shape");
-  }
-  if (std::count(shape.begin(), shape.end(), 0)) return;
-  if (!has_strides(tensor, strides)) refuse(index, "wrong strides");
-  if (!address) refuse(index, "it has no memory");
-  if (reinterpret_cast<uintptr_t>(address) % bytes) refuse(index, "misaligned elements");
-}
-
-void check_workspace(const Plan& plan, const Tensor& tensor, const void* address, size_t index) {
-  if (!address || !has_type(tensor, Code::UInt, 1) || tensor.ndim != 1 ||
-      !has_strides(tensor, {1}) || tensor.shape[0] < int64_t(plan.workspace)) {
-    refuse(index, "the workspace must be a dense uint8 vector of the plan's size");
-  }
-}
-
-}  // namespace
-
-std::vector<void*> checked_addresses(const Plan& plan, const nb::list& capsules) {
+void run_checked(const Plan& plan, const std::vector<nb::object>& capsules, uintptr_t stream,
+                 int threads) {
   const size_t count = plan.operands.size() + (plan.workspace > 0);
   if (capsules.size() != count) {
     throw std::invalid_argument("the plan takes " + std::to_string(count) + " tensors, got " +
@@ -95,10 +108,15 @@ std::vector<void*> checked_addresses(const Plan& plan, const nb::list& capsules)
   for (size_t i = 0; i < count; ++i) {
     const Tensor& tensor = unwrap(capsules[i], i);
     if (!on_device(tensor, plan.gpu.get())) refuse(i, "wrong device");
-    addresses[i] = static_cast<char*>(tensor.data) + tensor.byte_offset;
-    (i < plan.operands.size() ? check_operand : check_workspace)(plan, tensor, addresses[i], i);
+    if (i < plan.operands.size()) {
+      check_operand(plan.operands[i], tensor, i);
+    } else {
+      check_workspace(plan, tensor, i);
+    }
+    addresses[i] = address(tensor);
   }
-  return addresses;
+  const WithoutGil released;
+  plan.run(addresses, reinterpret_cast<void*>(stream), threads);
 }
 
 }  // namespace diffqr

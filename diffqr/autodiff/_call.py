@@ -8,8 +8,8 @@ from diffqr.autodiff._kinds import Kind, dtype_kind, is_numpy_scalar
 from diffqr.autodiff._nests import Layout, flatten
 from diffqr.backends import find_backend
 from diffqr.backends._masks import merge, pick
+from diffqr.frontend._form import backend_of
 from diffqr.frontend.checks._operands import Operands
-from diffqr.frontend.structured._form import backend_of
 from diffqr.ops import Array, Arrays
 
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from diffqr.frontend._form import Form, apply_flags, backend_of, triangle
 from diffqr.frontend.structured import _classes as _structured
 from diffqr.frontend.structured._classes import Structured
-from diffqr.frontend.structured._form import Form, apply_flags, backend_of, triangle
 from diffqr.ops import Array
 
 

@@ -9,8 +9,8 @@ from diffqr.autodiff._call import Call, describe
 from diffqr.autodiff._engine import Pullback
 from diffqr.autodiff._kinds import Kind, dtype_kind
 from diffqr.backends._masks import merge
+from diffqr.frontend._form import backend_of
 from diffqr.frontend.checks._options import flag
-from diffqr.frontend.structured._form import backend_of
 from diffqr.ops import Array, Arrays
 
 Function = Callable[..., Any]

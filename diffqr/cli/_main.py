@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 import diffqr
-from diffqr import core
+from diffqr import core, ops
 from diffqr.cli import _demo
 from diffqr.cli._frameworks import DTYPES
 from diffqr.cli.bench import _command as _bench
@@ -24,7 +24,7 @@ def _precompile(args: argparse.Namespace) -> int:
 
     start = time.perf_counter()
     target = core.get_target("cuda", args.device)
-    count = core.precompile(target, tuple(args.dtype), progress)
+    count = core.precompile(target, ops.all_recipes("cuda"), tuple(args.dtype), progress)
     seconds = time.perf_counter() - start
     print(f"{count} kernels for {target.description} are in {core.cache_dir()} ({seconds:.1f} s)")
     return 0

@@ -4,6 +4,7 @@ import functools
 
 from diffqr.core.cpu._target import HostTarget
 from diffqr.core.cuda._target import CudaTarget
+from diffqr.core.runtime._calls import forget_calls
 from diffqr.core.runtime._target import Target
 
 _gpus: dict[int, Target] = {}
@@ -28,3 +29,4 @@ def get_target(platform: str, index: int = 0) -> Target:
 def set_host_target(target: Target) -> None:
     """Let `target` serve host memory under use_core("always"), in place of the CPU kernels."""
     _stand_in[:] = [target]
+    forget_calls()

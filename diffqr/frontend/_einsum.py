@@ -5,12 +5,12 @@ import math
 from typing import Any, NamedTuple
 
 from diffqr import ops
-from diffqr.backends import current_route
+from diffqr.frontend._form import diagonal_of
 from diffqr.frontend.checks._operands import Operands
 from diffqr.frontend.checks._types import A, Operand
 from diffqr.frontend.structured._classes import Diagonal
-from diffqr.frontend.structured._form import diagonal_of
 from diffqr.ops import Array
+from diffqr.ops.blas._matmul import MATMUL
 
 Labels = list[str]
 
@@ -78,7 +78,7 @@ def einsum(subscripts: str, /, *operands: Operand[A]) -> A:
     ]
     while len(terms) > 1:
         i, j = _smallest_product(terms, output, sizes)
-        product = _multiply(backend, terms[i], terms[j], sizes, _needed(terms, (i, j), output))
+        product = _multiply(checked, terms[i], terms[j], sizes, _needed(terms, (i, j), output))
         terms = [*(t for k, t in enumerate(terms) if k not in (i, j)), product]
     result = _arrange(xp, terms[0], sizes, [[c] for c in output])
     if len(operands) == 1:  # not a view of the operand
@@ -178,15 +178,17 @@ def _arrange(xp: Any, term: _Term, sizes: dict[str, int], groups: list[Labels]) 
     return x if tuple(x.shape) == shape else xp.reshape(x, shape)
 
 
-def _multiply(backend: Any, a: _Term, b: _Term, sizes: dict[str, int], needed: Labels) -> _Term:
-    xp = backend.xp
+def _multiply(
+    operands: Operands, a: _Term, b: _Term, sizes: dict[str, int], needed: Labels
+) -> _Term:
+    xp = operands.backend.xp
     shared = [c for c in a.labels if c in b.labels]
     batch, summed = [c for c in shared if c in needed], [c for c in shared if c not in needed]
     rows, columns = ([c for c in t.labels if c not in shared] for t in (a, b))
     left = _arrange(xp, a, sizes, [*([c] for c in batch), rows, summed])
     right = _arrange(xp, b, sizes, [*([c] for c in batch), summed, columns])
     if summed:
-        (product,) = backend.apply(ops.MATMUL, (left, right), (False, False), current_route())
+        (product,) = operands.run(MATMUL, (left, right), (False, False))
     else:
         product = xp.multiply(left, right)
     labels = [*batch, *rows, *columns]

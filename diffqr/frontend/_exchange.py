@@ -3,8 +3,8 @@
 from typing import Any
 
 from diffqr.backends import find_backend
+from diffqr.frontend._form import Stored
 from diffqr.frontend.checks._options import choice, flag
-from diffqr.frontend.structured._form import Stored
 from diffqr.ops import Array
 
 _ONE_PART = {"DTensor": "x.to_local() or x.full_tensor()", "dask": "x.compute()"}

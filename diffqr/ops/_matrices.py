@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from diffqr.ops._op import Array, Scope, Shape
+from diffqr.ops._scope import Scope
+from diffqr.ops._spec import Array, Shape
 
 
 def is_empty(x: Array) -> bool:
@@ -77,17 +78,6 @@ def extremes(xp: Any, r: Array) -> tuple[float, float]:
     if is_complex(xp, r):
         return least, float(xp.max(xp.abs(r)))
     return least, max(float(xp.max(r)), -float(xp.min(r)))  # with no array of magnitudes
-
-
-def indices(scope: Scope, x: Array) -> Array:
-    """The whole numbers that an op gave in its own dtype, as integers."""
-    library = scope.library
-    x = library.stop_gradient(x)
-    if is_complex(scope.xp, x):
-        # Without axes, a DTensor has no real part, and NumPy's abs gives a scalar.
-        size = scope.xp.abs(x)
-        x = size if type(size) is type(x) else scope.xp.asarray(size)
-    return library.cast(x, library.index_dtype(x))
 
 
 def take_columns(xp: Any, x: Array, order: Array) -> Array:

@@ -137,7 +137,8 @@ def test_a_very_tall_matrix_is_factored_in_the_core(lib, mode):
     factors, runs = counted(lambda: lib.call(lambda x: diffqr.qr(x, mode=mode), a))
     assert_close(as_tuple(factors)[-1], np.linalg.qr(wide(a), mode="r"), 16)
     assert runs == 1
-    assert not core.host_target().suits("qr", "float32", [a.shape], "complete")
+    suits, limits = diffqr.ops.OPS["qr"].recipes["cpu"].suits, core.host_target().limits
+    assert not suits(limits, "float32", [a.shape], mode="complete", positive=False)
 
 
 @on_the_cpu

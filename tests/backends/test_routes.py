@@ -9,8 +9,8 @@ import pytest
 
 import diffqr
 from diffqr import core
-from diffqr.backends import _prepare as _launch
-from diffqr.backends import current_route
+from diffqr.backends import _prepare, current_route
+from diffqr.core.runtime._calls import forget_calls
 from tests.support.processes import run_python
 from tests.support.references import assert_close, gaussian, lapack_qr
 
@@ -102,9 +102,11 @@ def broken_core(monkeypatch):
         raise core.CoreUnavailable("NVRTC is missing. Install diffqr[cuda13].")
 
     monkeypatch.setattr(core, "get_target", get_target)
-    monkeypatch.setattr(_launch, "_warned", threading.Lock())
-    monkeypatch.setattr(_launch, "_unavailable", set())
-    _launch.find_precedent.cache_clear()
+    monkeypatch.setattr(_prepare, "_warned", threading.Lock())
+    monkeypatch.setattr(_prepare, "_unavailable", set())
+    forget_calls()
+    yield
+    forget_calls()
 
 
 @pytest.mark.usefixtures("broken_core")
@@ -127,8 +129,8 @@ def test_without_the_core_cuda_arrays_get_one_warning_and_the_portable_route(lib
 def test_the_warning_comes_once_for_all_ops_and_devices():
     with pytest.warns(RuntimeWarning, match="portable route: NVRTC is missing") as caught:
         for op in diffqr.ops.OPS.values():
-            assert _launch.choose_target(op, (), (), "cuda", 0, "auto") is None
-            assert _launch.choose_target(op, (), (), "cuda", 1, "auto") is None
+            assert _prepare.choose_target(op, "float32", (), (), ("cuda", 0), "auto") is None
+            assert _prepare.choose_target(op, "float32", (), (), ("cuda", 1), "auto") is None
     assert len(caught) == 1
 
 

@@ -142,15 +142,14 @@ print("done")
 def test_the_exit_waits_for_a_plan_that_a_thread_of_xla_is_making(script):
     body = """
 import threading, time
-from diffqr.core import _ffi
-get_plan, planning = _ffi.get_plan, threading.Event()
+get_plan, planning = diffqr.core.get_plan, threading.Event()
 def slowly(*arguments):
     assert threading.current_thread() is not threading.main_thread()
     planning.set()
     time.sleep(1)
     print("planned", flush=True)
     return get_plan(*arguments)
-_ffi.get_plan = slowly
+diffqr.core.get_plan = slowly
 x = put(np.ones((600, 600), "float32"))
 unfinished = jax.jit(lambda x: diffqr.qr(diffqr.qr((x @ x)[:9, :8]).R))(x)
 planning.wait(60)

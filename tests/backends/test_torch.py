@@ -251,6 +251,9 @@ OPERATORS = {
     "ql_r": ([(3, 5)], ("r", True, None)),
     "qr_pivoted": ([(2, 5, 3)], ("reduced", False, None)),
     "qr_pivoted_r": ([(3, 5)], ("r", False, None)),
+    "pivoted_qr": ([(2, 5, 3)], ("reduced", False, None)),
+    "pivoted_qr_r": ([(3, 5)], ("r", False, None)),
+    "least_squares": ([(5, 3), (5, 2)], (None, False)),
     "qr_stacked": ([(3, 3), (2, 3)], ("reduced", False, None)),
     "qr_stacked_r": ([(3, 3), (2, 3)], ("r", False, None)),
     "solve": ([(3, 3), (3, 2)], (True,)),
@@ -261,7 +264,7 @@ OPERATORS = {
 
 @pytest.mark.routes("portable")
 @pytest.mark.libraries("torch")
-@pytest.mark.parametrize("name", diffqr.ops.OPS)
+@pytest.mark.parametrize("name", list(diffqr.ops.OPS))
 def test_opcheck(lib, name):
     opcheck(lib, name)
 

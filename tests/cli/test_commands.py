@@ -53,7 +53,9 @@ def test_precompile_passes_on_the_device_and_the_dtypes(monkeypatch, capsys):
         return SimpleNamespace(description=f"{platform}:{index}")
 
     monkeypatch.setattr(core, "get_target", get_target)
-    monkeypatch.setattr(core, "precompile", lambda target, dtypes, progress: 10 * len(dtypes))
+    monkeypatch.setattr(
+        core, "precompile", lambda target, recipes, dtypes, progress: 10 * len(dtypes)
+    )
     assert main(["precompile", "--device", "1", "--dtype", "float32", "complex64"]) == 0
     assert capsys.readouterr().out.startswith(f"20 kernels for cuda:1 are in {core.cache_dir()}")
 

@@ -11,7 +11,7 @@ import pytest
 
 import diffqr
 from diffqr import Adjoint, Diagonal, Transpose, Triangular, core, matmul
-from diffqr.backends import _prepare as _launch
+from diffqr.core.runtime._calls import forget_calls
 from diffqr.frontend.structured._classes import Structured, flatten, rebuild
 from tests.support.libraries import AUTODIFF, TORCH
 from tests.support.processes import run_python
@@ -301,13 +301,12 @@ def test_a_diagonal_system_with_a_zero_pivot_or_a_unit_diagonal():
 def test_the_core_reads_an_adjoint_where_it_lies(lib, monkeypatch):
     seen, get_plan = [], core.get_plan
 
-    def watch(target, name, dtype, inputs, outputs, options):
-        seen.append((inputs[0], dict(options)))
-        return get_plan(target, name, dtype, inputs, outputs, options)
+    def watch(target, problem):
+        seen.append((problem.operands[0], dict(problem.options)))
+        return get_plan(target, problem)
 
     monkeypatch.setattr(core, "get_plan", watch)
-    _launch.find_problem.cache_clear()
-    _launch.find_precedent.cache_clear()
+    forget_calls()
     a = triangle((3, 3), "complex128")
     x = lib.asarray(a)
     t = Triangular(x, upper=True).H

@@ -9,18 +9,21 @@ import time
 
 from diffqr import core
 from diffqr.core.cuda._target import CudaTarget
-from tests.support.machines import DTYPES
+from tests.support.machines import DTYPES, problem, typed
 
 ON_CHIP = [(5, 7, 5), (3, 15, 15), (2, 30, 30), (1, 18, 70), (1, 75, 70), (1, 300, 4)]
 LARGE = [(1, 140, 133), (1, 290, 270), (1, 1100, 35), (1, 9001, 3)]
 
 
-def run_plan(xp, target, name, inputs, shapes, **options):
-    dtype = inputs[0].dtype
-    outputs = [xp.empty(shape, dtype) for shape in shapes]
-    layouts = tuple(core.Layout(x.shape, tuple(s // x.itemsize for s in x.strides)) for x in inputs)
-    problem = name, dtype.name, layouts, tuple(shapes), tuple(options.items())
-    plan = core.get_plan(target, *problem)
+def run_plan(xp, target, recipe, inputs, shapes, **options):
+    dtype = inputs[0].dtype.name
+    outputs = [xp.empty(*y) for y in typed(shapes, dtype)]
+    layouts = [
+        core.Layout(x.shape, tuple(s // x.itemsize for s in x.strides), dtype=x.dtype.name)
+        for x in (*inputs, *outputs)
+    ]
+    layouts = [x._replace(dtype=None) if x.dtype == dtype else x for x in layouts]
+    plan = core.get_plan(target, problem(recipe, "cuda", dtype, layouts, **options))
     workspace = [xp.empty(plan.workspace, "uint8")] * bool(plan.workspace)
     plan.run([x.__dlpack__(stream=-1) for x in (*inputs, *outputs, *workspace)], 0)
     return outputs
@@ -43,15 +46,19 @@ def pivot(run, x):
     batch, m, n = x.shape
     k = min(m, n)
     run(
-        "qr_pivoted", [x], [(batch, m, k), (batch, k, n), (batch, n)], mode="reduced", positive=True
+        "pivoted_qr",
+        [x],
+        [(batch, m, k), (batch, k, n), ((batch, n), "int64")],
+        mode="reduced",
+        positive=True,
     )
 
 
 def fit(run, x):
     batch, _, n = x.shape
-    shapes = [(batch, n, 2), (batch, 2), (batch, 1)]
+    shapes = [(batch, n, 2), ((batch, 2), x.real.dtype.name), ((batch,), "int32")]
     for full in False, True:
-        run("lstsq", [x, x[..., :2]], shapes, rtol=1e-5, noise=1e-5, full_rank=full)
+        run("least_squares", [x, x[..., :2]], shapes, rtol=1e-5, noise=1e-5, full_rank=full)
 
 
 def add_rows(run, x):

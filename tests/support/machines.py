@@ -5,10 +5,12 @@ import functools
 import numpy as np
 import pytest
 
-from diffqr import core
+from diffqr import core, ops
 from diffqr.cli.bench.works.qr import _accuracy as gate
 from diffqr.core.cpu._target import HostTarget
+from diffqr.core.cuda import maps
 from diffqr.core.cuda._target import CudaTarget
+from diffqr.core.runtime._planner import write_program
 from diffqr.core.runtime._target import launcher
 from tests.support.emulator import Emulator
 
@@ -24,16 +26,41 @@ def toy_limits(dtype):
     return core.Limits(4, 99 * 1024, cluster=2, tile_bytes=tile_bytes, panel=8, **thresholds)
 
 
+def problem(recipe, kind, dtype, layouts, **options):
+    """A recipe's function, or the name of an op that has one, on operands with these layouts."""
+    write = ops.OPS[recipe].recipes[kind].write if isinstance(recipe, str) else recipe
+    rank = len(layouts[0].shape) - 2
+    return core.Problem(write, dtype, tuple(layouts), rank, tuple(options.items()))
+
+
+def cuda_program(limits, recipe, dtype, layouts, **options):
+    """The steps that a device with these limits would run."""
+    return write_program(limits, maps.gather, problem(recipe, "cuda", dtype, layouts, **options))
+
+
+def every_kernel(limits, dtype):
+    return core.every_kernel(ops.all_recipes("cuda"), limits, dtype)
+
+
+def typed(outputs, dtype):
+    """A (shape, dtype's name) for each of `outputs`, where a bare shape has the working dtype."""
+    return [y if y and isinstance(y[0], tuple) else (y, dtype) for y in outputs]
+
+
+def _poison(dtype):
+    return -(2**30) if np.dtype(dtype).kind == "i" else np.nan
+
+
 class Machine:
     def __init__(self, target, xp):
         self.target, self.xp = target, xp
 
     def place(self, a):
-        """`a` with its own strides, amid NaN, which any stray read would spread."""
+        """`a` with its own strides, amid NaN or wild indices, which any stray read would spread."""
         steps = [stride // a.itemsize for stride in a.strides]
         reach = [step * max(size - 1, 0) for step, size in zip(steps, a.shape, strict=True)]
         first = GUARD - sum(min(r, 0) for r in reach)
-        flat = np.full(2 * GUARD + sum(map(abs, reach)) + 1, np.nan, a.dtype)
+        flat = np.full(2 * GUARD + sum(map(abs, reach)) + 1, _poison(a.dtype), a.dtype)
         np.lib.stride_tricks.as_strided(flat[first:], a.shape, a.strides)[...] = a
         flat = self.xp.asarray(flat)
         view = self.xp.lib.stride_tricks.as_strided(flat[first:], a.shape, a.strides)
@@ -42,15 +69,21 @@ class Machine:
     def host(self, x):
         return np.array(x) if self.xp is np else x.get()
 
-    def run(self, name, inputs, shapes, conj=False, **options):
-        dtype = inputs[0].dtype
+    def run(self, recipe, inputs, outputs, conj=False, **options):
+        """Run a `problem`. The outputs are given as for `typed`."""
+        dtype = inputs[0].dtype.name
         placed = [a if a is None else self.place(a) for a in inputs]
-        layouts = tuple(p and core.Layout(p[1].shape, p[2], conj) for p in placed)
+        results = [self.place(np.full(s, _poison(t), t)) for s, t in typed(outputs, dtype)]
+
+        def layout(place, conj):
+            own = place[1].dtype.name
+            return core.Layout(place[1].shape, place[2], conj, None if own == dtype else own)
+
+        layouts = [p and layout(p, conj) for p in placed] + [layout(p, False) for p in results]
         placed = [p for p in placed if p]
         before = [self.host(flat) for flat, _, _ in placed]
-        results = [self.place(np.full(shape, np.nan, dtype)) for shape in shapes]
-        problem = name, dtype.name, layouts, tuple(shapes), tuple(options.items())
-        plan = core.get_plan(self.target, *problem)
+        described = problem(recipe, self.target.kind, dtype, layouts, **options)
+        plan = core.get_plan(self.target, described)
         tensors = [view for _, view, _ in placed + results]
         workspace = self.xp.full(plan.workspace + GUARD, 0xFF, "uint8")
         tensors += [workspace[: plan.workspace]] * bool(plan.workspace)
@@ -61,7 +94,8 @@ class Machine:
             assert self.host(flat).tobytes() == old.tobytes(), "an input was changed"
         for flat, view, _ in results:
             outside = self.host(flat[:GUARD]), self.host(flat[GUARD + view.size :])
-            assert np.isnan(np.concatenate(outside)).all(), "a write missed its output"
+            missed = "a write missed its output"
+            np.testing.assert_array_equal(np.concatenate(outside), _poison(flat.dtype), missed)
         return [self.host(view) for _, view, _ in results]
 
     def qr(self, a, mode="reduced", positive=False, conj=False):

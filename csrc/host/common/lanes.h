@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "host.h"
+#include "../host.h"
 #include "number.h"
 #include "prefetch.h"
 
@@ -16,6 +16,26 @@ struct View {
   void* data;                    // null for an absent operand
   Index batch, piece, row, col;  // strides in elements; the host has no use for pieces
   Index conjugated;
+};
+
+// A row of integers for each matrix: int64 if `wide`, else int32.
+struct Indices {
+  void* data;  // null for an absent operand
+  Index batch, piece, row, col;
+  Index wide;
+
+  Index read(Index b, Index j) const {
+    const Index at = b * batch + j * col;
+    return wide ? static_cast<int64_t*>(data)[at] : static_cast<int32_t*>(data)[at];
+  }
+  void write(Index b, Index j, Index value) const {
+    const Index at = b * batch + j * col;
+    if (wide) {
+      static_cast<int64_t*>(data)[at] = value;
+    } else {
+      static_cast<int32_t*>(data)[at] = value;
+    }
+  }
 };
 
 // A matrix of Numbers in scratch memory.

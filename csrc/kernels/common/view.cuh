@@ -43,6 +43,27 @@ struct View {
   DEVICE View moved(Index by) const { return {data + by, batch, piece, row, col, conjugated}; }
 };
 
+// A row of integers for each matrix: 64 bits each if `wide`, else 32.
+struct Indices {
+  void* data;  // null for an absent operand
+  Index batch, piece, row, col;
+  Index wide;
+
+  DEVICE explicit operator bool() const { return data != nullptr; }
+  DEVICE Index read(Index b, Index j) const {
+    const Index at = b * batch + j * col;
+    return wide ? static_cast<Index*>(data)[at] : Index(static_cast<int*>(data)[at]);
+  }
+  DEVICE void write(Index b, Index j, Index value) const {
+    const Index at = b * batch + j * col;
+    if (wide) {
+      static_cast<Index*>(data)[at] = value;
+    } else {
+      static_cast<int*>(data)[at] = int(value);
+    }
+  }
+};
+
 // A length that is dealt to the pieces, `step` to each but the last. With step 0 all see the whole.
 struct Extent {
   Index total, step;

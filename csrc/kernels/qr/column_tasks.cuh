@@ -1,6 +1,6 @@
 // Kernels in which a warp serves one column of a matrix in global memory, of any size: the steps
 // of pivoting above the size of a block, and what least squares needs between its factorisations.
-// An `order` is a row of whole numbers, held exactly. Sums run in a fixed order.
+// Sums run in a fixed order.
 #pragma once
 #include "../common/candidate.cuh"
 #include "householder.cuh"
@@ -40,16 +40,12 @@ struct EachColumn {
   }
 };
 
-template <typename T>
-DEVICE Index entry(const View<T>& order, Index b, Index j) {
-  return Index(real(order.matrix(b).at(0, j)));
-}
-
 // Divides each column by its norm, and leaves a zero one as it is. Starts `order`, if given.
 template <typename T>
 struct Normalise {
   using R = Real<T>;
-  View<T> from, to, norms, order;
+  View<T> from, to, norms;
+  Indices order;
   DEVICE void operator()(Index b, Index j, Walk walk) const {
     const View<T> x = from.matrix(b);
     R largest = 0, squares = 0;
@@ -61,7 +57,7 @@ struct Normalise {
     walk.each(0, [&](Index i) { to.matrix(b).at(i, j) = x.read(i, j) * scale * inverse; });
     if (walk.lane == 0) {
       norms.matrix(b).at(0, j) = T(norm * power_of_two<R>(-e));
-      if (order) order.matrix(b).at(0, j) = T(R(j));
+      if (order) order.write(b, j, j);
     }
   }
 };
@@ -69,17 +65,17 @@ struct Normalise {
 // Brings the first largest of sizes[step:] to place `step` of the order. One warp a matrix.
 template <typename T>
 struct ChoosePivot {
-  View<T> sizes, order;
+  View<T> sizes;
+  Indices order;
   Index step;
   DEVICE void operator()(Index b, Index, Walk walk) const {
     Candidate<Real<T>> best{-1, int(step)};
     walk.each(step, [&](Index j) { best.offer(real(sizes.matrix(b).at(0, j)), int(j)); });
     const int place = best.template among<32>();
     if (walk.lane == 0) {
-      const View<T> row = order.matrix(b);
-      const T chosen = row.at(0, place);
-      row.at(0, place) = row.at(0, step);
-      row.at(0, step) = chosen;
+      const Index chosen = order.read(b, place);
+      order.write(b, place, order.read(b, step));
+      order.write(b, step, chosen);
     }
   }
 };
@@ -89,11 +85,13 @@ struct ChoosePivot {
 template <typename T>
 struct Deflate {
   using R = Real<T>;
-  View<T> a, norms, order, sizes;
+  View<T> a, norms;
+  Indices order;
+  View<T> sizes;
   Index step;
   DEVICE void operator()(Index b, Index later, Walk walk) const {
-    const Index place = step + 1 + later, column = entry(order, b, place);
-    const View<T> x = a.matrix(b).from(0, entry(order, b, step)), y = a.matrix(b).from(0, column);
+    const Index place = step + 1 + later, column = order.read(b, place);
+    const View<T> x = a.matrix(b).from(0, order.read(b, step)), y = a.matrix(b).from(0, column);
     R tail = 0, left = 0;
     T dot = T(0);
     walk.each(step + 1, [&](Index i) {
@@ -115,11 +113,12 @@ struct Deflate {
 // to[:, j] = from[:, order[j]], or the inverse of that. A warp takes a piece of a column.
 template <typename T>
 struct Permute {
-  View<T> from, to, order;
+  View<T> from, to;
+  Indices order;
   Index inverse, n;
   Extent m;
   DEVICE void operator()(Index b, Index task, Walk walk) const {
-    const Index j = task % n, piece = task / n, other = entry(order, b, j);
+    const Index j = task % n, piece = task / n, other = order.read(b, j);
     const View<T> x = from.matrix(b, piece), y = to.matrix(b, piece);
     walk.length = m.of(piece);
     walk.each(0, [&](Index i) { y.at(i, inverse ? other : j) = x.read(i, inverse ? j : other); });
@@ -129,7 +128,8 @@ struct Permute {
 // The squared norm of each piece of each column.
 template <typename T>
 struct Squares {
-  View<T> from, to;
+  View<T> from;
+  View<Real<T>> to;
   Index n;
   Extent m;
   DEVICE void operator()(Index b, Index task, Walk walk) const {
@@ -138,7 +138,7 @@ struct Squares {
     walk.length = m.of(piece);
     walk.each(0, [&](Index i) { sum = add_square(from.matrix(b, piece).at(i, j), sum); });
     sum = Walk::all<Add>(sum);
-    if (walk.lane == 0) to.matrix(b, piece).at(0, j) = T(sum);
+    if (walk.lane == 0) to.matrix(b, piece).at(0, j) = sum;
   }
 };
 
@@ -147,7 +147,8 @@ struct Squares {
 template <typename T>
 struct Rank {
   using R = Real<T>;
-  View<T> r, inverse, rank;
+  View<T> r, inverse;
+  Indices rank;
   double rtol;
   DEVICE void operator()(Index b, Index, Walk walk) const {
     R dropped = 0;
@@ -158,7 +159,7 @@ struct Rank {
       dropped += dead;
     });
     dropped = Walk::all<Add>(dropped);
-    if (rank && walk.lane == 0) rank.matrix(b).at(0, 0) = T(R(walk.length) - dropped);
+    if (rank && walk.lane == 0) rank.write(b, 0, walk.length - Index(dropped));
   }
 };
 
@@ -167,10 +168,11 @@ struct Rank {
 template <typename T>
 struct Constraints {
   using R = Real<T>;
-  View<T> s, inverse, norms, order;
+  View<T> s, inverse, norms;
+  Indices order;
   double noise;
   DEVICE void operator()(Index b, Index j, Walk walk) const {
-    const R norm = real(norms.matrix(b).at(0, entry(order, b, j)));
+    const R norm = real(norms.matrix(b).at(0, order.read(b, j)));
     const bool live = j < walk.length && real(inverse.matrix(b).at(0, j)) != 0;
     walk.each(0, [&](Index i) {
       T& x = s.matrix(b).at(i, j);

@@ -24,7 +24,9 @@ struct LeastSquares {
   using Rows = Tile<T, TR, greater(1, TC / TR), TC, CN>;  // y^H: a row for each side
 
   struct Args {
-    View<T> a, b, x, residuals, rank;
+    View<T> a, b, x;
+    View<R> residuals;
+    Indices rank;
     Index count, m, n, sides;
     double rtol, noise;
   };
@@ -188,7 +190,7 @@ struct LeastSquares {
         [&](int i, int) { squares[CN] = T(add_square(misses.at[i][0], real(squares[CN]))); });
     sums.template reduce<Add, CN>(squares);
     write_if(m && a.tr == 0 && a.tc < args.sides, &args.residuals.matrix(b).at(0, a.tc),
-             squares[CN]);
+             real(squares[CN]));
   }
 
   MEMBER void run(const Args& args, Shared& shared) {
@@ -204,7 +206,7 @@ struct LeastSquares {
     if (args.rank && m && member == 0) {
       int rank = n;
       for (int j = 0; AnyRank && j < n; ++j) rank -= real(own.inverse[j]) == 0;
-      args.rank.matrix(b).at(0, 0) = T(R(rank));
+      args.rank.write(b, 0, rank);
     }
     self.substitute_sides(n, false);
     if constexpr (AnyRank) self.shorten();

@@ -19,7 +19,8 @@ struct PivotOrder {
   static constexpr int threads = Threads, min_blocks = MinBlocks;
 
   struct Args {
-    View<T> a, order;
+    View<T> a;
+    Indices order;
     Index count, m, n;
   };
 
@@ -82,7 +83,7 @@ struct PivotOrder {
 #pragma unroll
     for (int c = 0; c < CN; ++c) {
       const bool wanted = live && a.tr == 0 && a.column(c) < n;
-      write_if(wanted, &args.order.matrix(b).at(0, place[c]), T(R(a.column(c))));
+      if (wanted) args.order.write(b, place[c], a.column(c));
     }
   }
 };

@@ -23,7 +23,8 @@ struct Pivoted {
   static constexpr int threads = Threads, min_blocks = MinBlocks;
 
   struct Args {
-    View<T> a, q, r, order;
+    View<T> a, q, r;
+    Indices order;
     Index count, m, n, q_columns, r_rows, positive;
   };
 
@@ -109,8 +110,7 @@ struct Pivoted {
 
 #pragma unroll
     for (int c = 0; c < CN; ++c) {
-      write_if(live && a.tr == 0 && a.column(c) < n, &args.order.matrix(b).at(0, a.column(c)),
-               T(origin[c]));
+      if (live && a.tr == 0 && a.column(c) < n) args.order.write(b, a.column(c), Index(origin[c]));
     }
     R signs[RM];
 #pragma unroll

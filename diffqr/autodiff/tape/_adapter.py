@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from diffqr.autodiff.tape._array import TapeArray
-from diffqr.autodiff.tape._graph import Edge, Tracer, bind, record
+from diffqr.autodiff.tape._graph import Edge, bind
 from diffqr.autodiff.tape._recorder import Recorder
 from diffqr.backends._backend import Backend
 from diffqr.backends._masks import merge, pick
-from diffqr.ops import Array, Arrays, Op, Options, Scope
+from diffqr.ops import Array, Arrays, Op, Options, Scope, lacking_axes, pull_back
 
 
 class TapeBackend(Backend):
@@ -29,46 +29,73 @@ class TapeBackend(Backend):
     def default_float(self, x: Array) -> Any:
         return self.base.default_float(_bare(x))
 
+    def index_dtype(self, x: Array) -> Any:
+        return self.base.index_dtype(_bare(x))
+
     def storage(self, x: Array) -> str:
         return "dense"
 
     def stop_gradient(self, x: Array) -> Array:
         return self.recorder.lift(_bare(x))
 
-    def rerun(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
-        x = inputs[0].state
-        if len(inputs) > 1 or op.rules is None or type(x) is not Tracer or x.value is not x.array:
+    def launch(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
+        count, (op, options) = len(op.outputs), _to_record(op, inputs, options)
+        if op.rules is None:
             return None
-        tape = x.slot.tape
-        if not tape.open or (outputs := self.base.rerun(op, (x.array,), options, route)) is None:
+        if not (outputs := self.base.launch(op, tuple(map(_bare, inputs)), options, route)):
             return None
-        edges = _Call(self, op, options, route).edges([x.slot], [x.array], outputs, (), {})
-        return tuple(map(self.recorder.array_type, record(tape, outputs, edges)))
+        step = _Step(self, op, options, route, outputs, lacking_axes(op, inputs))
+        return step.record(inputs)[-count:]
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
-        if op.stand_in is not None and any(isinstance(x, TapeArray) and x.traced for x in inputs):
-            other, options = op.stand_in(*options)
-            return self.apply(other, inputs, options, route)[-len(op.outputs) :]
-        states = [x.state if isinstance(x, TapeArray) else x for x in inputs]
-        outputs = bind(_Call(self, op, options, route), states, (), {})
-        return tuple(map(self.recorder.array_type, outputs))
+        count, (op, options) = len(op.outputs), _to_record(op, inputs, options)
+        outputs = self.base.apply(op, tuple(map(_bare, inputs)), options, route)
+        return _Step(self, op, options, route, outputs).record(inputs)[-count:]
 
 
 def _bare(x: Array) -> Array:
     return x.array if isinstance(x, TapeArray) else x
 
 
-class _Call:
-    """An op with its options and route, as a primitive of the tape."""
+def _to_record(op: Op, inputs: Arrays, options: Options) -> tuple[Op, Options]:
+    """`op`, or its stand-in if a derivative may be asked for."""
+    if op.stand_in is not None and any(isinstance(x, TapeArray) and x.traced for x in inputs):
+        return op.stand_in(*options)
+    return op, options
 
-    def __init__(self, backend: TapeBackend, op: Op, options: Options, route: str) -> None:
+
+class _Step:
+    """A call of an op that has run, as a primitive of the tape."""
+
+    def __init__(
+        self,
+        backend: TapeBackend,
+        op: Op,
+        options: Options,
+        route: str,
+        outputs: Arrays,
+        lacking: str = "",
+    ) -> None:
         self.backend = backend
         self.op = op
         self.options = options
         self.route = route
+        self.outputs = outputs
+        self.lacking = lacking
+        self.mask = [spec.differentiable for spec in op.outputs]
+
+    def record(self, inputs: Arrays) -> Arrays:
+        """The outputs, as arrays of the tape. Only the differentiable ones are traced."""
+        states = [
+            x.state if spec.differentiable and isinstance(x, TapeArray) else _bare(x)
+            for x, spec in zip(inputs, self.op.inputs, strict=True)
+        ]
+        outputs = merge(self.mask, bind(self, states, (), {}), self.outputs)
+        self.outputs = ()  # the tape keeps this step, and must keep only what the rules read
+        return tuple(map(self.backend.recorder.array_type, outputs))
 
     def evaluate(self, *arrays: Array) -> Arrays:
-        return self.backend.base.apply(self.op, arrays, self.options, self.route)
+        return pick(self.mask, self.outputs)
 
     def edges(
         self, slots: list[Any], values: list[Any], out: Any, args: Any, kwargs: Any
@@ -76,13 +103,14 @@ class _Call:
         op, wanted = self.op, {"wanted": tuple([slot is not None for slot in slots])}
         if op.rules is None:
             return [(slots, self._through_portable_form, values, (), wanted)]
-        return [(slots, self._by_rules, op.saved(values, out), (), wanted)]
+        saved = op.saved(values, merge(self.mask, out, self.outputs))
+        return [(slots, self._by_rules, saved, (), wanted)]
 
     def _by_rules(self, xp: Any, g: Arrays, *saved: Array, wanted: tuple[bool, ...]) -> Arrays:
-        assert self.op.rules is not None
         backend = self.backend
         scope = Scope(backend if backend.recorder.depth.count else backend.base, self.route)
-        return self.op.rules.pullback(scope, saved, g, wanted, *self.options)
+        cotangents = merge(self.mask, g)
+        return pull_back(scope, self.op, saved, cotangents, wanted, self.options, self.lacking)
 
     def _through_portable_form(
         self, xp: Any, g: Arrays, *inputs: Array, wanted: tuple[bool, ...]
@@ -91,6 +119,6 @@ class _Call:
 
         def portable(*varied: Array) -> tuple[Arrays, Arrays]:
             arrays = backend.recorder.lift(merge(wanted, varied, inputs))
-            return self.op.portable(Scope(backend), *arrays, *self.options), ()
+            return pick(self.mask, self.op.portable(Scope(backend), *arrays, *self.options)), ()
 
         return merge(wanted, backend.vjp(portable, pick(wanted, inputs), once=True)[1](g))

@@ -1,11 +1,13 @@
-"""The recipes of the CPU. Its kernels take matrices of any size, so most recipes are one step."""
+"""The CPU's recipes of QR: one kernel, or for a few very tall matrices a chunk in each lane."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from diffqr.core.cuda.blas.triangular import as_right_solve
-from diffqr.core.runtime._kernel import Kernel
-from diffqr.core.runtime._program import WORKSPACE, Argument, Program, ceil_div
+from diffqr.core.cpu.steps import gather, launch, suits_lanes
+from diffqr.core.runtime._program import WORKSPACE, Program, ceil_div
+from diffqr.core.runtime._recipe import Recipe
+from diffqr.core.runtime._target import Limits
 from diffqr.core.runtime._view import View
 
 # Measured on Zen 3 with AVX2, against the BLAS of torch and JAX.
@@ -13,12 +15,8 @@ _CHUNK = 200  # rows; no power of two, which would put all lanes in one cache se
 _FEWEST_CHUNKS = 24
 _MOST_CHUNKED_COLUMNS = 32
 _MOST_CHUNKED_BATCH = 16  # more can fill the lanes themselves
-
-
-def _launch(program: Program, op: str, *arguments: Argument, count: int | None = None) -> None:
-    """`count` is how many matrices the kernel takes, if not the batch."""
-    width = "scalar" if (count or program.batch) == 1 else "lanes"
-    program.launch(Kernel("host", f"{op} {program.dtype} {width}", 1), 1, *arguments)
+# TSQR does more arithmetic than LAPACK, and wins only from this size.
+_TREE_ROWS, _TREE_COLUMNS = 50_000, 8
 
 
 def takes_chunks(batch: int, m: int, p: int, n: int) -> bool:
@@ -55,7 +53,7 @@ def qr(program: Program, x: View, *outputs: View, mode: str, positive: bool) -> 
             _factor_chunks(program, positive, *views)
         return
     sizes = program.batch, x.rows, x.columns, r.rows
-    _launch(program, "factor", x, q, r, None, None, *sizes, positive)
+    launch(program, "factor", x, q, r, None, None, *sizes, positive)
 
 
 def _factor_chunks(program: Program, positive: bool, x: View, q: View | None, r: View) -> None:
@@ -63,23 +61,23 @@ def _factor_chunks(program: Program, positive: bool, x: View, q: View | None, r:
     m, n = x.rows, x.columns
     count = (m - n) // _CHUNK
     if count < 2:
-        return _launch(program, "factor", x, q, r, None, None, 1, m, n, n, positive, count=1)
+        return launch(program, "factor", x, q, r, None, None, 1, m, n, n, positive, count=1)
     top = m - count * _CHUNK
     summary = _dense(program, top + count * n, n)
     chunks, blocks = _stack(x[top:, :], _CHUNK), _stack(summary[top:, :], n)
     bases = q and _stack(q[top:, :], _CHUNK)
     sizes = count, _CHUNK, n, n
     _copy(program, summary, x[:top, :])
-    _launch(program, "factor", chunks, bases, blocks, None, None, *sizes, False, count=count)
+    launch(program, "factor", chunks, bases, blocks, None, None, *sizes, False, count=count)
     _factor_chunks(program, positive, summary, q and summary, r)
     if q:
         _copy(program, q, summary[:top, :])
-        _launch(program, "product", bases, blocks, bases, *sizes, count=count)
+        launch(program, "product", bases, blocks, bases, *sizes, count=count)
 
 
 def geqrf(program: Program, x: View, h: View, tau: View) -> None:
     sizes = program.batch, x.rows, x.columns, tau.columns
-    _launch(program, "factor", x, None, None, h, tau, *sizes, False)
+    launch(program, "factor", x, None, None, h, tau, *sizes, False)
 
 
 def qr_pullback(program: Program, q: View, r: View, *others: View | None, rtol: float) -> None:
@@ -88,7 +86,7 @@ def qr_pullback(program: Program, q: View, r: View, *others: View | None, rtol: 
             _pull_back_chunks(program, float(rtol), *views)
         return
     sizes = program.batch, q.rows, q.columns, r.columns
-    _launch(program, "pullback", q, r, *others, None, *sizes, float(rtol))
+    launch(program, "pullback", q, r, *others, None, *sizes, float(rtol))
 
 
 def _chunks(x: View) -> list[tuple[int, View]]:
@@ -104,11 +102,11 @@ def _gram(program: Program, q: View, q_bar: View) -> View:
     gram, parts = _dense(program, n, n), _stack(_dense(program, terms * n, n), n)
     out = parts
     for (count, a), (_, b) in zip(_chunks(q), _chunks(q_bar), strict=True):
-        _launch(program, "product", a.H, b, out, count, n, a.rows, n, count=count)
+        launch(program, "product", a.H, b, out, count, n, a.rows, n, count=count)
         out = out.from_matrix(count)
     # Each entry of the result has a lane.
     by_entry = [v.replace(batch_stride=1, column_stride=n * n) for v in (parts, gram)]
-    _launch(program, "sum", *by_entry, n * n, 1, terms, count=n * n)
+    launch(program, "sum", *by_entry, n * n, 1, terms, count=n * n)
     return gram
 
 
@@ -126,38 +124,25 @@ def _pull_back_chunks(
     for i, (count, rows) in enumerate(_chunks(q)):
         rows_bar, out = (v and _chunks(v)[i][1] for v in (q_bar, x_bar))
         operands = rows, r, rows_bar, r_bar, out, gram
-        _launch(program, "pullback", *operands, count, rows.rows, n, n, rtol, count=count)
+        launch(program, "pullback", *operands, count, rows.rows, n, n, rtol, count=count)
 
 
-def solve_triangular(
-    program: Program, t: View, b: View, x: View, *, unit_diagonal: bool, **options: bool
-) -> None:
-    x, t, b, upper = as_right_solve(x, t, b, **options)
-    if upper:  # reversing both axes makes it lower
-        x, t, b = x[:, ::-1], t[::-1, ::-1], b[:, ::-1]
-    if not x.empty:
-        _launch(program, "solve", t.H, b, x, program.batch, x.rows, t.rows, unit_diagonal)
+def _suits_qr(
+    limits: Limits, dtype: str, shapes: Sequence[tuple[int, ...]], *, mode: str, positive: bool
+) -> bool:
+    *batch, m, n = shapes[0]
+    if mode != "complete" and m >= _TREE_ROWS and n >= _TREE_COLUMNS:
+        return takes_chunks(math.prod(batch), m, n, n)
+    return suits_lanes(limits, dtype, shapes)
 
 
-def matmul(
-    program: Program, a: View, b: View, out: View, adjoint_a: bool = False, adjoint_b: bool = False
-) -> None:
-    a, b = a.H if adjoint_a else a, b.H if adjoint_b else b
-    _launch(program, "product", a, b, out, program.batch, a.rows, a.columns, b.columns)
+def _suits_pullback(
+    limits: Limits, dtype: str, shapes: Sequence[tuple[int, ...]], **options: Any
+) -> bool:
+    *batch, m, p = shapes[0]
+    return takes_chunks(math.prod(batch), m, p, shapes[1][-1]) or suits_lanes(limits, dtype, shapes)
 
 
-def gather(program: Program, out: View, source: View, axes: list[tuple[int, int]]) -> None:
-    words = [word for axis in axes for word in axis]
-    _launch(program, "gather", out, source, len(axes), *words)
-
-
-RECIPES: dict[str, Callable[..., None]] = {
-    "gather": gather,
-    "geqrf": geqrf,
-    "matmul": matmul,
-    "qr": qr,
-    "qr_pullback": qr_pullback,
-    "solve_triangular": solve_triangular,
-}
-FASTER = {"geqrf", "qr", "qr_pullback", "solve_triangular"}
-"""The ops that can beat a framework's own. BLAS multiplies as well as these kernels do."""
+GEQRF = Recipe(geqrf, suits=suits_lanes)
+PULLBACK = Recipe(qr_pullback, suits=_suits_pullback)
+QR = Recipe(qr, suits=_suits_qr)

@@ -1,5 +1,6 @@
 """An NVIDIA GPU as a target."""
 
+from diffqr.core.cuda import maps
 from diffqr.core.runtime import _nvrtc
 from diffqr.core.runtime._compiler import architecture, compile_afresh, compile_kernel
 from diffqr.core.runtime._kernel import Kernel
@@ -14,6 +15,8 @@ class CudaTarget(Target):
     """Like each of its methods, opening it raises CoreUnavailable if the core cannot load."""
 
     automatic = True
+    kind = "cuda"
+    gather = staticmethod(maps.gather)
 
     def __init__(self, index: int) -> None:
         super().__init__()

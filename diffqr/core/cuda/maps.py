@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from diffqr.core.runtime._kernel import ITEM_SIZE, Kernel, instance
+from diffqr.core.runtime._kernel import ITEM_SIZE, REAL_PART, Kernel, instance
 from diffqr.core.runtime._program import Argument, Program, ceil_div, power_of_two
 from diffqr.core.runtime._target import Limits
 from diffqr.core.runtime._view import View
@@ -21,6 +21,7 @@ _RULES = {
     "UnitLower": 8,
 }
 _GATHER_AXES = 48
+_SAME_SIZE = {"int32": "float32", "int64": "float64"}  # Gather moves their bits unchanged
 _BAND = 8  # rows and columns for a block of Maxima
 
 
@@ -34,6 +35,7 @@ class DiagonalBlocks(NamedTuple):
 
 
 def map_kernel(dtype: str, rule: str) -> Kernel:
+    dtype = _SAME_SIZE.get(dtype, dtype)
     return Kernel("common/map.cuh", instance("Map", dtype, instance(rule, dtype)), _THREADS)
 
 
@@ -44,6 +46,8 @@ def _maxima_kernel(dtype: str) -> Kernel:
 def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
     yield _maxima_kernel(dtype)
     yield from (map_kernel(dtype, rule) for rule in _RULES)
+    yield map_kernel(REAL_PART.get(dtype, dtype), "SumPieces")
+    yield from (map_kernel(real, "Gather") for real in _SAME_SIZE.values())
 
 
 def _map(
@@ -57,7 +61,7 @@ def _map(
     row_tiles = ceil_div(out.rows, _THREADS // width * _RULES[rule])
     column_tiles = ceil_div(out.columns, width)
     program.launch(
-        map_kernel(program.dtype, rule),
+        map_kernel(out.dtype or program.dtype, rule),
         program.batch * row_tiles * column_tiles,
         *(out, out.rows, out.columns, width.bit_length() - 1, row_tiles, column_tiles, *arguments),
     )

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ITEM_SIZE = {"float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
+ITEM_SIZE |= {"int32": 4, "int64": 8}
+REAL_PART = {"complex64": "float32", "complex128": "float64"}
 
 
 class Kernel(NamedTuple):

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from diffqr.core.runtime._kernel import ITEM_SIZE, Kernel
+from diffqr.core.runtime._kernel import ITEM_SIZE, REAL_PART, Kernel
 from diffqr.core.runtime._target import Limits
 from diffqr.core.runtime._view import View
 
@@ -44,29 +44,33 @@ def power_of_two(least: int) -> int:
 
 
 class Program:
-    """Steps for `batch` matrices of one dtype. To save workspace, QR cuts a tall one in `slabs`."""
+    """Steps for `batch` matrices in one working dtype.
+
+    To save workspace, a recipe may cut a tall matrix into that many `slabs`.
+    """
 
     def __init__(self, limits: Limits, dtype: str, batch: int, slabs: int = 1) -> None:
         self.limits, self.dtype, self.batch, self.slabs = limits, dtype, batch, slabs
-        self.item_size = ITEM_SIZE[dtype]
+        self.item_size, self.real = ITEM_SIZE[dtype], REAL_PART.get(dtype, dtype)
         self.steps: list[Step] = []
         self.workspace = 0  # bytes, at the peak
         self._used = 0
         self._lane = "alone"
 
-    def reserve(self, size: int) -> int:
+    def reserve(self, size: int, dtype: str | None = None) -> int:
         """Take `size` elements of workspace, and return their offset."""
-        offset = self._used // self.item_size
-        self._used += round_up(size * self.item_size, _ALIGNMENT)
+        item_size = ITEM_SIZE[dtype or self.dtype]
+        offset = self._used // item_size
+        self._used += round_up(size * item_size, _ALIGNMENT)
         self.workspace = max(self.workspace, self._used)
         return offset
 
-    def scratch(self, rows: int, columns: int) -> View:
+    def scratch(self, rows: int, columns: int, dtype: str | None = None) -> View:
         """An uninitialised row-major matrix for each of the batch."""
         # Rows that start on 16 bytes load faster. Narrow ones would gain too much padding.
-        pitch = round_up(columns, 16 // self.item_size) if columns > 16 else columns
-        offset = self.reserve(self.batch * rows * pitch)
-        return View(WORKSPACE, offset, rows, columns, rows * pitch, pitch, 1)
+        pitch = round_up(columns, 16 // ITEM_SIZE[dtype or self.dtype]) if columns > 16 else columns
+        offset = self.reserve(self.batch * rows * pitch, dtype)
+        return View(WORKSPACE, offset, rows, columns, rows * pitch, pitch, 1, dtype=dtype)
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -100,10 +104,12 @@ class Program:
             else:
                 v = argument.view if isinstance(argument, Pointer) else argument
                 pointers.append((len(words), v.operand))
-                words.append(v.offset * self.item_size)
+                dtype = v.dtype or self.dtype
+                words.append(v.offset * ITEM_SIZE[dtype])
                 if v is argument:
                     strides = v.batch_stride, v.piece_stride, v.row_stride, v.column_stride
-                    words += [*strides, v.conjugated and "complex" in self.dtype]
+                    # The last word is a View's `conjugated`, or the `wide` of Indices.
+                    words += [*strides, v.conjugated if dtype in REAL_PART else dtype == "int64"]
         if blocks:
             layout = "".join("d" if isinstance(word, float) else "q" for word in words)
             packed = struct.pack(layout, *words)

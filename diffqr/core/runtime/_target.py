@@ -6,7 +6,7 @@ import functools
 import importlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -45,6 +45,7 @@ class Limits(NamedTuple):
     blas_work: int = 2**33  # multiply-adds from which a plain double product goes to cuBLAS
     overlap_work: int = 2**25  # multiply-adds from which an update overlaps the next panel
     spare_workspace: int = 64 * 2**20  # bytes that a workspace may have over the input's size
+    lane_bytes: int = 0  # of a CPU's vector
 
 
 @functools.cache
@@ -63,7 +64,8 @@ class Target(abc.ABC):
     description: str
     limits: Limits
     automatic: bool  # whether use_core("auto") takes it
-    recipes: Mapping[str, Callable[..., None]] | None = None  # if not those of the CUDA kernels
+    kind: str  # whose recipes it runs: "cuda" or "cpu"
+    gather: Callable[..., None]  # the step that copies an operand whose batch axes do not merge
     gpu: Any = None  # the launcher's handle; None on the host
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class View:
-    """Offsets and strides count elements. Vectors are single rows."""
+    """Offsets and strides count elements. Vectors are single rows, and scalars 1 x 1."""
 
     operand: int
     offset: int
@@ -17,8 +17,9 @@ class View:
     column_stride: int
     conjugated: bool = False
     piece_stride: int = 0
+    dtype: str | None = None  # if not the program's
 
-    def replace(self, **changes: int) -> "View":
+    def replace(self, **changes: int | str) -> "View":
         """A changed copy. dataclasses.replace is too slow for plans of a thousand steps."""
         view = View(*_fields(self))
         for name, value in changes.items():

@@ -1,16 +1,26 @@
 """Checking a function's arrays, and bringing them to the form that ops take."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from diffqr.backends import current_route, find_backend
-from diffqr.frontend.structured._form import Form, Stored, dense
-from diffqr.ops import CONJUGATED, Array, Arrays, Op, Options, Scope, Shape
-
-if TYPE_CHECKING:
-    from diffqr.backends._backend import Backend
+from diffqr import core
+from diffqr.backends import Backend, current_route, find_backend
+from diffqr.frontend._form import Stored
+from diffqr.frontend.checks._shapes import fault, not_a_matrix
+from diffqr.ops import (
+    Array,
+    Arrays,
+    Element,
+    Op,
+    Options,
+    Scope,
+    Shape,
+    Spec,
+    insert_axes,
+    lacking_axes,
+    remove_axes,
+    shapes_of,
+)
 
 _HALF = ("float16", "bfloat16")
 
@@ -21,28 +31,31 @@ class Operands:
     Attributes
     ----------
     arrays
-        In the order given. Those that are `optional` may be None. Structured ones are dense.
+        In the order given. Structured ones are dense.
+    specs
+        What an op says of each. Without that, each is required and has the working dtype.
     dtype
         The dtype of the results, or None if it is the working one.
     """
 
-    __slots__ = ("arrays", "backend", "dtype", "function", "names")
+    __slots__ = ("arrays", "backend", "dtype", "function", "names", "specs")
 
     def __init__(
         self,
         function: str,
         names: tuple[str, ...],
         values: Arrays,
-        optional: tuple[str, ...] = (),
+        specs: Sequence[Spec] | None = None,
         promote: bool = True,
     ) -> None:
         self.function = function
         self.names = names
+        self.specs = specs or [Spec(name, "") for name in names]
         backend, first = _adopt(function, names[0], values[0])
         arrays = [first]
         for i in range(1, len(names)):
             name, x = names[i], values[i]
-            if x is not None or name not in optional:
+            if x is not None or not self.specs[i].optional:
                 other, x = _adopt(function, name, x)
                 if other is not backend and other.absorbs(backend):
                     backend = other
@@ -82,7 +95,13 @@ class Operands:
         """The dtype of a function's results; TypeError if an operand does not hold numbers."""
         backend = self.backend
         dtypes = []
-        for name, x in self._given():
+        for name, x, spec in zip(self.names, self.arrays, self.specs, strict=True):
+            if x is None:
+                continue
+            if spec.element != "working":
+                self._require_element(name, x, spec.element)
+            if spec.element == "index":
+                continue
             if _working_dtype(backend, x.dtype, x) is None:
                 raise TypeError(
                     f"{self.function}: {name} must hold booleans, integers, or real or complex "
@@ -102,62 +121,84 @@ class Operands:
             return common
         return _working_dtype(backend, common, first)
 
+    def _require_element(self, name: str, x: Array, element: Element) -> None:
+        found = self.backend.dtype_name(x.dtype)
+        if found.startswith("complex") or (element == "index" and "int" not in found):
+            wanted = "integers" if element == "index" else "real numbers"
+            raise TypeError(f"{self.function}: {name} must hold {wanted}, got {found}.")
+
     def promote(self) -> None:
-        """Cast the arrays to the working dtype."""
-        backend, dtype = self.backend, self.arrays[0].dtype
-        for x in self.arrays:
-            if x is not None and x.dtype != dtype:
+        """Cast each array to its dtype in the working precision."""
+        backend, first = self.backend, self.arrays[0]
+        for x, spec in zip(self.arrays, self.specs, strict=True):
+            if x is not None and (x.dtype != first.dtype or spec.element != "working"):
                 break
         else:
-            if dtype in backend.precisions:
+            if first.dtype in backend.precisions:
                 return
         result = self.result_dtype()
-        working = _working_dtype(backend, result, self.arrays[0])
+        working = _working_dtype(backend, result, first)
         if working != result:
             self.dtype = result
-        self.arrays = [
-            x if x is None or x.dtype == working else backend.cast(x, working) for x in self.arrays
-        ]
+        for i, spec in enumerate(self.specs):
+            x, dtype = self.arrays[i], backend.element_dtype(spec.element, working, first)
+            if x is not None and x.dtype != dtype:
+                self.arrays[i] = backend.cast(x, dtype)
 
     def require_matrix(self, index: int) -> None:
         """Raise unless that operand is a stack of matrices."""
-        name, x = self.names[index], self.arrays[index]
-        if x.ndim < 2:
-            remedy = f" For one column, pass {name}[:, None]." if x.ndim == 1 else ""
-            raise ValueError(
-                f"{self.function}: {name} must have shape (..., m, n), "
-                f"got {tuple(x.shape)}.{remedy}"
-            )
+        if self.arrays[index].ndim < 2:
+            message = not_a_matrix(self.names[index], tuple(self.arrays[index].shape))
+            raise ValueError(f"{self.function}: {message}")
 
-    def require_countable_columns(self) -> None:
-        """Raise unless the working precision holds the number of each column, as pivoting needs."""
-        x = self.arrays[0]
-        if x.shape[-1] > 2**24 and self.backend.precisions[x.dtype] in ("float32", "complex64"):
-            raise self.misfit(
-                "single precision pivots at most 2^24 columns", "Cast to double precision."
-            )
+    def require_fit(
+        self, op: Op, options: Options, shapes: Sequence[Shape | None], remedy: str = ""
+    ) -> None:
+        """Raise unless `op` takes inputs of these shapes.
+
+        `remedy` is for a first input that is not square, or misses what the op `requires`.
+        """
+        if message := fault(op, options, self.names, shapes, remedy):
+            raise ValueError(f"{self.function}: {message}")
 
     def misfit(self, requirement: str, remedy: str = "") -> ValueError:
         """The error for shapes that do not fit together."""
         shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in self._given())
         return ValueError(f"{self.function}: {requirement}, got {shapes}. {remedy}".rstrip())
 
-    def broadcast(self, ranks: Sequence[int]) -> None:
-        """Give the operands one batch shape, before their last `ranks` axes."""
+    def align(self, ranks: Sequence[int]) -> Shape:
+        """Give the operands equally many axes before their last `ranks`. Returns the batch."""
         pairs = list(zip(self.arrays, ranks, strict=True))
-        batches = [tuple(x.shape)[:-rank] for x, rank in pairs if x is not None]
-        batch, alike = batches[0], True
+        batches = [tuple(x.shape)[: x.ndim - rank] for x, rank in pairs if x is not None]
+        batch = batches[0]
         for other in batches[1:]:
             if len(other) != len(batch) or other != batch:
-                batch, alike = self._common_shape(batch, other), False
-        if alike:
-            return
-        self.arrays = [
-            x
-            if x is None or tuple(x.shape[:-rank]) == batch
-            else self.backend.stretch(x, (*batch, *x.shape[-rank:]))
-            for x, rank in pairs
-        ]
+                batch = self._common_shape(batch, other)
+        for i, (x, rank) in enumerate(pairs):
+            if x is not None and (missing := len(batch) + rank - x.ndim):
+                self.arrays[i] = x[(*[None] * missing, ...)]
+        return batch
+
+    def broadcast(self, ranks: Sequence[int]) -> None:
+        """Give the operands one batch shape, before their last `ranks` axes."""
+        batch = self.align(ranks)
+        for i, x in enumerate(self.arrays):
+            if x is not None and tuple(x.shape[: len(batch)]) != batch:
+                self.arrays[i] = self.backend.stretch(x, (*batch, *x.shape[len(batch) :]))
+
+    def fit(self, op: Op, options: Options, remedy: str = "") -> str:
+        """Check the inputs of `op`, make matrices of vectors, and `align` all operands.
+
+        Returns the axes that the vectors lacked. Any further operands have batch axes alone.
+        """
+        count = len(op.inputs)
+        inputs, axes = self.arrays[:count], op.axes(options)[:count]
+        self.require_fit(op, options, shapes_of(inputs), remedy)
+        if lacking := lacking_axes(op, inputs):
+            self.arrays[:count] = insert_axes(inputs, axes, lacking)
+        if len(self.arrays) > 1:
+            self.align([*map(len, axes), *[0] * (len(self.arrays) - count)])
+        return lacking
 
     def _common_shape(self, a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
         # Sizes may be symbolic, which NumPy's broadcast_shapes would make concrete.
@@ -174,47 +215,53 @@ class Operands:
         """The library and the current route, for a function that runs several ops."""
         return Scope(self.backend, current_route())
 
-    def run(self, op: Op, options: Options = ()) -> Arrays:
-        """Run `op` on the current route. Its outputs are in the working precision."""
-        return self.backend.apply(op, tuple(self.arrays), options, current_route())
+    def run(self, op: Op, inputs: Sequence[Array], options: Options = ()) -> Arrays:
+        """Run `op` on aligned inputs, on the current route, in the working precision."""
+        try:
+            return self.backend.apply_broadcast(op, tuple(inputs), options, current_route())
+        except core.CoreUnavailable as error:
+            raise in_the_name_of(self.function, error) from None
 
     def locally(
-        self, function: Callable[..., Arrays], shapes: Sequence[Shape], *arguments: Any
+        self,
+        function: Callable[..., Arrays],
+        inputs: Sequence[Array],
+        results: Sequence[tuple[Shape, Element]],
+        *arguments: Any,
     ) -> Arrays:
-        """`run` for ``function(scope, *arrays, *arguments)``, which needs whole matrices.
+        """`run` for ``function(scope, *inputs, *arguments)``, which needs whole matrices.
 
-        It may use the namespace freely. Its outputs have these `shapes` after the batch axes.
+        It may use the namespace freely. `results` is that of `Backend.locally`.
         """
-        inputs = tuple(self.arrays)
-        return self.backend.locally(function, inputs, shapes, arguments, current_route())
+        try:
+            return self.backend.locally(
+                function, tuple(inputs), results, arguments, current_route()
+            )
+        except core.CoreUnavailable as error:
+            raise in_the_name_of(self.function, error) from None
 
     def result(self, y: Array) -> Array:
-        """`y` in the dtype of the results."""
+        """`y`, which is floating, in the dtype of the results."""
         return y if self.dtype is None else self.backend.cast(y, self.dtype)
 
-    def apply(self, op: Op, options: Options = ()) -> Arrays:
-        """`run`, with the outputs as results."""
-        outputs = self.run(op, options)
+    def results(self, op: Op, options: Options, outputs: Arrays, lacking: str = "") -> Arrays:
+        """The outputs of `op` as the caller gets them."""
+        if lacking:
+            outputs = remove_axes(outputs, op.axes(options)[len(op.inputs) :], lacking)
         if self.dtype is None:
             return outputs
-        return tuple([self.backend.cast(y, self.dtype) for y in outputs])
+        pairs = zip(outputs, op.outputs, strict=True)
+        return tuple([y if spec.element == "index" else self.result(y) for y, spec in pairs])
+
+    def apply(self, op: Op, options: Options = (), remedy: str = "") -> Arrays:
+        """The results of `op` for these operands."""
+        lacking = self.fit(op, options, remedy)
+        return self.results(op, options, self.run(op, self.arrays, options), lacking)
 
 
-def rerun(op: Op, inputs: Arrays, options: Options) -> Arrays | None:
-    """The outputs of `op`, if the core has run it on operands just like these; else None.
-
-    Such operands need no check and no conversion, which cost more than a small kernel does.
-    """
-    backend = find_backend(inputs[0])
-    return None if backend is None else backend.rerun(op, inputs, options, current_route())
-
-
-def apply_in_place(function: str, op: Op, x: Stored, options: Options = ()) -> Arrays:
-    """Run an op of `CONJUGATED` on `x`, leaving the flags for the core to apply as it reads."""
-    form = x.form
-    view = dense(x.base, Form(form.structure, form.unit_diagonal, form.transposed))
-    operands = Operands(function, op.inputs, (view,))
-    return operands.apply(CONJUGATED[op.name] if form.conjugated else op, options)
+def in_the_name_of(function: str, error: core.CoreUnavailable) -> core.CoreUnavailable:
+    """`error`, beginning with the function that the user called."""
+    return core.CoreUnavailable(f"{function}: {error}")
 
 
 def _adopt(function: str, name: str, x: Any) -> tuple[Backend, Array]:

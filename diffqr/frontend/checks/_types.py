@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from diffqr.frontend.structured._form import Stored
+from diffqr.frontend._form import Stored
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar

@@ -14,6 +14,7 @@ from diffqr.frontend.checks._types import A, Operand, WithQ
 from diffqr.frontend.qr._qr import QRResult, qr
 from diffqr.frontend.structured._classes import Diagonal
 from diffqr.ops import Array, Options, Scope
+from diffqr.ops.qr._op import QR, QR_R
 
 _SIZES = (16, 32, 64, 96, 128)  # a matrix shares a call with those whose longer side is as near
 
@@ -49,16 +50,16 @@ def _pad(scope: Scope, xs: Sequence[Array]) -> Array:
 
 def _factor(members: Sequence[Operands], options: Options) -> list[Any]:
     xs, scope = [member.arrays[0] for member in members], members[0].scope()
-    op = ops.QR_R if options[0] == "r" else ops.QR
+    op = QR_R if options[0] == "r" else QR
     if len(xs) == 1:
         return [members[0].apply(op, options)]
     equal = all([x.shape == xs[0].shape for x in xs])
-    stacks = scope.apply(op, (scope.xp.stack(xs) if equal else _pad(scope, xs),), options)
+    stacks = members[0].run(op, (scope.xp.stack(xs) if equal else _pad(scope, xs),), options)
     factors = zip(*[scope.xp.unstack(members[0].result(y)) for y in stacks], strict=True)
     if equal:
         return list(factors)
     return [
-        [y[:m, :n] for y, (m, n) in zip(ys, op.shapes(tuple(x.shape), *options), strict=True)]
+        [y[:m, :n] for y, (m, n) in zip(ys, op.shapes([tuple(x.shape)], options), strict=True)]
         for x, ys in zip(xs, factors, strict=True)
     ]
 
@@ -71,6 +72,7 @@ def qr_many(
     mode: WithQ = ...,
     positive: bool = ...,
     rtol: float | None = ...,
+    cutoff: float = ...,
 ) -> list[QRResult[A]]: ...
 @overload
 def qr_many(
@@ -80,10 +82,17 @@ def qr_many(
     mode: Literal["r"],
     positive: bool = ...,
     rtol: float | None = ...,
+    cutoff: float = ...,
 ) -> list[A]: ...
 @overload
 def qr_many(
-    xs: Iterable[Operand[A]], /, *, mode: str, positive: bool = ..., rtol: float | None = ...
+    xs: Iterable[Operand[A]],
+    /,
+    *,
+    mode: str,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
 ) -> list[Any]: ...
 def qr_many(
     xs: Iterable[Array],
@@ -92,6 +101,7 @@ def qr_many(
     mode: str = "reduced",
     positive: bool = False,
     rtol: float | None = None,
+    cutoff: float = 0.0,
 ) -> list[Any]:
     """Factor arrays of different shapes, with far fewer calls than there are arrays.
 
@@ -102,7 +112,7 @@ def qr_many(
     ----------
     xs : iterable of arrays, each of shape (..., m, n)
         They need not share a dtype or a device. Each keeps its own.
-    mode, positive, rtol
+    mode, positive, rtol, cutoff
         As in `qr`.
 
     Returns
@@ -116,7 +126,7 @@ def qr_many(
     >>> [r.shape for q, r in diffqr.qr_many([np.ones((5, 2)), np.ones((3, 4))])]
     [(2, 2), (3, 4)]
     """
-    options = factor_options("qr_many", mode, positive, rtol)
+    options = factor_options("qr_many", mode, positive, rtol, cutoff)
     if not isinstance(xs, Iterable) or isinstance(xs, Mapping):
         raise TypeError(f"qr_many: xs must be a list of arrays, got {type(xs).__name__}.")
     if getattr(xs, "ndim", 0) == 2:
@@ -126,7 +136,7 @@ def qr_many(
     groups: dict[tuple[Any, ...], dict[int, list[int]]] = {}
     for i, x in enumerate(results):
         if isinstance(x, Diagonal):
-            results[i] = qr(x, mode=mode, positive=positive, rtol=rtol)
+            results[i] = qr(x, mode=mode, positive=positive, rtol=rtol, cutoff=cutoff)
             continue
         operands[i] = Operands("qr_many", (f"xs[{i}]",), (x,))
         operands[i].require_matrix(0)

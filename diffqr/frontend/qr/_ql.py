@@ -1,15 +1,17 @@
-"""QR's relatives: LQ, RQ, QL, and QR with column pivoting."""
+"""The other places for the triangle: LQ, RQ and QL."""
 
 from typing import Any, Generic, Literal, NamedTuple, overload
 
-from diffqr import ops
+from diffqr.frontend._form import transpose
+from diffqr.frontend.checks._call import call
 from diffqr.frontend.checks._operands import Operands
 from diffqr.frontend.checks._options import factor_options
 from diffqr.frontend.checks._types import A, Operand, WithQ
 from diffqr.frontend.qr._qr import structured_qr
 from diffqr.frontend.structured._classes import Diagonal, Structured
-from diffqr.frontend.structured._form import transpose
 from diffqr.ops import Array, Arrays
+from diffqr.ops.qr._op import QR, QR_R
+from diffqr.ops.qr._ql import QL, QL_R
 
 
 class LQResult(NamedTuple, Generic[A]):
@@ -33,51 +35,65 @@ class QLResult(NamedTuple, Generic[A]):
     L: A
 
 
-class PivotedQRResult(NamedTuple, Generic[A]):
-    """The factors of ``x[:, P] = Q @ R``."""
-
-    Q: A
-    R: A
-    P: Array
-
-
-class PivotedRResult(NamedTuple, Generic[A]):
-    """The same without Q."""
-
-    R: A
-    P: Array
-
-
-def _factor(function: str, x: Array, mode: str, positive: bool, rtol: float | None) -> Arrays:
+def _factor(
+    function: str, x: Array, mode: str, positive: bool, rtol: float | None, cutoff: float
+) -> Arrays:
     """The factors, in the order in which the function's name has them."""
-    options = factor_options(function, mode, positive, rtol, alone=function.strip("q"))
+    options = factor_options(function, mode, positive, rtol, cutoff, alone=function.strip("q"))
     by_qr = function == "lq" or isinstance(x, Diagonal)
-    both, alone = (ops.QR, ops.QR_R) if by_qr else (ops.QL, ops.QL_R)
+    both, alone = (QR, QR_R) if by_qr else (QL, QL_R)
     op, transposed = alone if options[0] == "r" else both, function != "ql"
     # The triangle's diagonal is real, so the transpose serves as well as the adjoint.
     if by_qr and isinstance(x, Structured):
         factors = structured_qr(function, op, x.mT, options)
+    elif not transposed:
+        return call(function, op, (x,), options)
     else:
         operands = Operands(function, ("x",), (x,))
         operands.require_matrix(0)
-        if transposed:
-            operands.arrays[0] = transpose(operands.arrays[0])
+        operands.arrays[0] = transpose(operands.arrays[0])
         factors = operands.apply(op, options)
     return tuple([transpose(y) for y in factors[::-1]]) if transposed else factors
 
 
 @overload
 def lq(
-    x: Operand[A], /, *, mode: WithQ = ..., positive: bool = ..., rtol: float | None = ...
+    x: Operand[A],
+    /,
+    mode: WithQ = ...,
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
 ) -> LQResult[A]: ...
 @overload
 def lq(
-    x: Operand[A], /, *, mode: Literal["l"], positive: bool = ..., rtol: float | None = ...
+    x: Operand[A],
+    /,
+    mode: Literal["l"],
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
 ) -> A: ...
 @overload
-def lq(x: Operand[A], /, *, mode: str, positive: bool = ..., rtol: float | None = ...) -> Any: ...
 def lq(
-    x: Array, /, *, mode: str = "reduced", positive: bool = False, rtol: float | None = None
+    x: Operand[A],
+    /,
+    mode: str,
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
+) -> Any: ...
+def lq(
+    x: Array,
+    /,
+    mode: str = "reduced",
+    *,
+    positive: bool = False,
+    rtol: float | None = None,
+    cutoff: float = 0.0,
 ) -> Any:
     """Factor each matrix of `x` into a lower triangle and orthonormal rows.
 
@@ -86,7 +102,7 @@ def lq(
     x : array, shape (..., m, n)
     mode : {"reduced", "complete", "l"}
         Q has ``p = min(m, n)`` rows, or ``p = n``; "l" returns the reduced L alone.
-    positive, rtol
+    positive, rtol, cutoff
         As in `qr`.
 
     Returns
@@ -104,22 +120,48 @@ def lq(
     >>> diffqr.lq(np.array([[3.0, 4.0]]), positive=True)
     LQResult(L=array([[5.]]), Q=array([[0.6, 0.8]]))
     """
-    factors = _factor("lq", x, mode, positive, rtol)
+    factors = _factor("lq", x, mode, positive, rtol, cutoff)
     return factors[0] if mode == "l" else LQResult(*factors)
 
 
 @overload
 def rq(
-    x: Operand[A], /, *, mode: WithQ = ..., positive: bool = ..., rtol: float | None = ...
+    x: Operand[A],
+    /,
+    mode: WithQ = ...,
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
 ) -> RQResult[A]: ...
 @overload
 def rq(
-    x: Operand[A], /, *, mode: Literal["r"], positive: bool = ..., rtol: float | None = ...
+    x: Operand[A],
+    /,
+    mode: Literal["r"],
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
 ) -> A: ...
 @overload
-def rq(x: Operand[A], /, *, mode: str, positive: bool = ..., rtol: float | None = ...) -> Any: ...
 def rq(
-    x: Array, /, *, mode: str = "reduced", positive: bool = False, rtol: float | None = None
+    x: Operand[A],
+    /,
+    mode: str,
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
+) -> Any: ...
+def rq(
+    x: Array,
+    /,
+    mode: str = "reduced",
+    *,
+    positive: bool = False,
+    rtol: float | None = None,
+    cutoff: float = 0.0,
 ) -> Any:
     """Factor each matrix of `x` into an upper triangle and orthonormal rows.
 
@@ -128,7 +170,7 @@ def rq(
     x : array, shape (..., m, n)
     mode : {"reduced", "complete", "r"}
         Q has ``p = min(m, n)`` rows, or ``p = n``; "r" returns the reduced R alone.
-    positive, rtol
+    positive, rtol, cutoff
         As in `qr`.
 
     Returns
@@ -148,22 +190,48 @@ def rq(
     array([[3., 9.],
            [0., 5.]])
     """
-    factors = _factor("rq", x, mode, positive, rtol)
+    factors = _factor("rq", x, mode, positive, rtol, cutoff)
     return factors[0] if mode == "r" else RQResult(*factors)
 
 
 @overload
 def ql(
-    x: Operand[A], /, *, mode: WithQ = ..., positive: bool = ..., rtol: float | None = ...
+    x: Operand[A],
+    /,
+    mode: WithQ = ...,
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
 ) -> QLResult[A]: ...
 @overload
 def ql(
-    x: Operand[A], /, *, mode: Literal["l"], positive: bool = ..., rtol: float | None = ...
+    x: Operand[A],
+    /,
+    mode: Literal["l"],
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
 ) -> A: ...
 @overload
-def ql(x: Operand[A], /, *, mode: str, positive: bool = ..., rtol: float | None = ...) -> Any: ...
 def ql(
-    x: Array, /, *, mode: str = "reduced", positive: bool = False, rtol: float | None = None
+    x: Operand[A],
+    /,
+    mode: str,
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
+) -> Any: ...
+def ql(
+    x: Array,
+    /,
+    mode: str = "reduced",
+    *,
+    positive: bool = False,
+    rtol: float | None = None,
+    cutoff: float = 0.0,
 ) -> Any:
     """Factor each matrix of `x` into orthonormal columns and a lower triangle.
 
@@ -172,7 +240,7 @@ def ql(
     x : array, shape (..., m, n)
     mode : {"reduced", "complete", "l"}
         Q has ``p = min(m, n)`` columns, or ``p = m``; "l" returns the reduced L alone.
-    positive, rtol
+    positive, rtol, cutoff
         As in `qr`.
 
     Returns
@@ -192,60 +260,5 @@ def ql(
     array([[3., 0.],
            [9., 5.]])
     """
-    factors = _factor("ql", x, mode, positive, rtol)
+    factors = _factor("ql", x, mode, positive, rtol, cutoff)
     return factors[0] if mode == "l" else QLResult(*factors)
-
-
-@overload
-def qr_pivoted(
-    x: Operand[A], /, *, mode: WithQ = ..., positive: bool = ..., rtol: float | None = ...
-) -> PivotedQRResult[A]: ...
-@overload
-def qr_pivoted(
-    x: Operand[A], /, *, mode: Literal["r"], positive: bool = ..., rtol: float | None = ...
-) -> PivotedRResult[A]: ...
-@overload
-def qr_pivoted(
-    x: Operand[A], /, *, mode: str, positive: bool = ..., rtol: float | None = ...
-) -> Any: ...
-def qr_pivoted(
-    x: Array, /, *, mode: str = "reduced", positive: bool = False, rtol: float | None = None
-) -> Any:
-    """Factor each matrix of `x` with its columns reordered, so that R reveals the rank.
-
-    Each step takes the column with the largest remaining norm, and the first of equals, as
-    LAPACK's geqp3 does. The diagonal of R then falls in magnitude.
-
-    Parameters
-    ----------
-    x : array, shape (..., m, n)
-    mode : {"reduced", "complete", "r"}
-        As in `qr`; "r" returns ``(R, P)``.
-    positive, rtol
-        As in `qr`.
-
-    Returns
-    -------
-    Q, R : arrays
-        The factors of ``take_along_axis(x, P[..., None, :], axis=-1)``.
-    P : array of indices, shape (..., n)
-
-    Notes
-    -----
-    Derivatives are those of `qr` with P held fixed.
-
-    Examples
-    --------
-    >>> import numpy as np, diffqr
-    >>> r, p = diffqr.qr_pivoted(np.array([[0.6, 3.0], [0.8, 4.0]]), mode="r", positive=True)
-    >>> r.round(12), p
-    (array([[5., 1.],
-           [0., 0.]]), array([1, 0]))
-    """
-    options = factor_options("qr_pivoted", mode, positive, rtol)
-    operands = Operands("qr_pivoted", ("x",), (x,))
-    operands.require_matrix(0)
-    operands.require_countable_columns()
-    *factors, order = operands.run(ops.QR_PIVOTED_R if mode == "r" else ops.QR_PIVOTED, options)
-    results = [*map(operands.result, factors), ops.indices(operands.scope(), order)]
-    return PivotedRResult(*results) if mode == "r" else PivotedQRResult(*results)

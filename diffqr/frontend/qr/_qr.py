@@ -2,12 +2,15 @@
 
 from typing import Any, Generic, Literal, NamedTuple, overload
 
-from diffqr import ops
-from diffqr.frontend.checks._operands import Operands, apply_in_place, rerun
-from diffqr.frontend.checks._options import factor_options, tolerance
+from diffqr.frontend._form import Form, Stored, dense
+from diffqr.frontend.checks._call import call
+from diffqr.frontend.checks._options import factor_options, pivot_limits
 from diffqr.frontend.checks._types import A, Operand, WithQ
 from diffqr.frontend.structured._classes import Diagonal, Structured
-from diffqr.ops import Array
+from diffqr.ops import Array, Arrays, Op, Options
+from diffqr.ops.qr._conjugate import CONJUGATED
+from diffqr.ops.qr._op import QR, QR_R
+from diffqr.ops.qr._rules import QR_PULLBACK, QR_PUSHFORWARD
 
 
 class QRResult(NamedTuple, Generic[A]):
@@ -34,16 +37,42 @@ class QRTangents(NamedTuple, Generic[A]):
 
 @overload
 def qr(
-    x: Operand[A], /, *, mode: WithQ = ..., positive: bool = ..., rtol: float | None = ...
+    x: Operand[A],
+    /,
+    mode: WithQ = ...,
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
 ) -> QRResult[A]: ...
 @overload
 def qr(
-    x: Operand[A], /, *, mode: Literal["r"], positive: bool = ..., rtol: float | None = ...
+    x: Operand[A],
+    /,
+    mode: Literal["r"],
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
 ) -> A: ...
 @overload
-def qr(x: Operand[A], /, *, mode: str, positive: bool = ..., rtol: float | None = ...) -> Any: ...
 def qr(
-    x: Array, /, *, mode: str = "reduced", positive: bool = False, rtol: float | None = None
+    x: Operand[A],
+    /,
+    mode: str,
+    *,
+    positive: bool = ...,
+    rtol: float | None = ...,
+    cutoff: float = ...,
+) -> Any: ...
+def qr(
+    x: Array,
+    /,
+    mode: str = "reduced",
+    *,
+    positive: bool = False,
+    rtol: float | None = None,
+    cutoff: float = 0.0,
 ) -> Any:
     """Factor each matrix of `x` into orthonormal columns and an upper triangle.
 
@@ -60,6 +89,9 @@ def qr(
     rtol : float, optional
         The derivative takes a pivot for zero below this relative size. Values never depend on it.
         The default is ``max(32, 8 sqrt(min(m, n))) * eps``; 0 masks exact zeros only.
+    cutoff : float
+        The derivative also takes a pivot for zero if it is at most ``cutoff * max|R|``. That is for
+        input whose small columns are rounding noise. Values never depend on it.
 
     Returns
     -------
@@ -81,40 +113,29 @@ def qr(
     array([[5., 9.],
            [0., 3.]])
     """
-    options = factor_options("qr", mode, positive, rtol)
-    op = ops.QR_R if mode == "r" else ops.QR
+    options = factor_options("qr", mode, positive, rtol, cutoff)
+    op = QR_R if mode == "r" else QR
     if isinstance(x, Structured):
         factors = structured_qr("qr", op, x, options)
     else:
-        factors = rerun(op, (x,), options) or _dense_qr(op, x, options)
+        factors = call("qr", op, (x,), options)
     return factors[0] if mode == "r" else QRResult(*factors)
 
 
-def _dense_qr(op: ops.Op, x: Array, options: ops.Options) -> ops.Arrays:
-    operands = Operands("qr", ("x",), (x,))
-    operands.require_matrix(0)
-    return operands.apply(op, options)
+def apply_in_place(function: str, op: Op, x: Stored, options: Options = ()) -> Arrays:
+    """Run an op of `CONJUGATED` on `x`, leaving the flags for the core to apply as it reads."""
+    form = x.form
+    view = dense(x.base, Form(form.structure, form.unit_diagonal, form.transposed))
+    return call(function, CONJUGATED[op.name] if form.conjugated else op, (view,), options)
 
 
-def structured_qr(function: str, op: ops.Op, x: Structured, options: ops.Options) -> ops.Arrays:
+def structured_qr(function: str, op: Op, x: Structured, options: Options) -> Arrays:
     """The factors by `qr` or `qr_r`. Those of a `Diagonal` are `Diagonal`."""
     if not isinstance(x, Diagonal):
         return apply_in_place(function, op, x, options)
     # No reflector mixes rows, so each entry factors as a 1 x 1 matrix.
-    factors = Operands(function, ("x",), (x.data[..., None, None],)).apply(op, options)
+    factors = call(function, op, (x.data[..., None, None],), options)
     return tuple([Diagonal(y[..., 0, 0]) for y in factors])
-
-
-def require_factors(operands: Operands) -> tuple[int, int, int]:
-    """The m, p and n of the first two operands, which must be shaped like factors."""
-    for index, x in enumerate(operands.arrays):
-        if x is not None:
-            operands.require_matrix(index)
-    q, r = operands.arrays[:2]
-    (m, p), (rows, n) = q.shape[-2:], r.shape[-2:]
-    if rows != p or not (p == m or p == n < m):
-        raise operands.misfit("q and r must be (..., m, p) and (..., p, n), p = min(m, n) or m")
-    return m, p, n
 
 
 def qr_pullback(
@@ -125,6 +146,7 @@ def qr_pullback(
     /,
     *,
     rtol: float | None = None,
+    cutoff: float = 0.0,
 ) -> A:
     """Turn the gradients of a loss in Q and R into its gradient in ``x = Q @ R``.
 
@@ -135,7 +157,7 @@ def qr_pullback(
     q_bar, r_bar : arrays shaped like `q` and `r`, optional
         None is a zero that costs nothing. A complex gradient is ``dL/dRe + i dL/dIm`` on every
         backend.
-    rtol : float, optional
+    rtol, cutoff
         As in `qr`.
 
     Returns
@@ -157,20 +179,18 @@ def qr_pullback(
     array([[2., 4.],
            [4., 8.]])
     """
-    op, options = ops.QR_PULLBACK, (tolerance("qr_pullback", "rtol", rtol),)
-    if outputs := rerun(op, (q, r, q_bar, r_bar), options):
-        return outputs[0]
-    operands = Operands("qr_pullback", op.inputs, (q, r, q_bar, r_bar), op.optional)
-    m, p, n = require_factors(operands)
-    for x, shape in zip(operands.arrays[2:], ((m, p), (p, n)), strict=True):
-        if x is not None and tuple(x.shape[-2:]) != shape:
-            raise operands.misfit("q_bar and r_bar must be shaped like q and r")
-    operands.broadcast((2, 2, 2, 2))
-    return operands.apply(op, options)[0]
+    limits = pivot_limits("qr_pullback", rtol, cutoff)
+    return call("qr_pullback", QR_PULLBACK, (q, r, q_bar, r_bar), limits)[0]
 
 
 def qr_pushforward(
-    q: Operand[A], r: Operand[A], dx: Operand[A], /, *, rtol: float | None = None
+    q: Operand[A],
+    r: Operand[A],
+    dx: Operand[A],
+    /,
+    *,
+    rtol: float | None = None,
+    cutoff: float = 0.0,
 ) -> QRTangents[A]:
     """Find how Q and R move when ``x = Q @ R`` moves along `dx`.
 
@@ -179,7 +199,7 @@ def qr_pushforward(
     q, r : arrays, shapes (..., m, p) and (..., p, n)
         Reduced or complete factors, with any signs.
     dx : array, shape (..., m, n)
-    rtol : float, optional
+    rtol, cutoff
         As in `qr`.
 
     Returns
@@ -198,10 +218,5 @@ def qr_pushforward(
     >>> np.allclose(dq, 0), np.allclose(dr, r)
     (True, True)
     """
-    op, options = ops.QR_PUSHFORWARD, (tolerance("qr_pushforward", "rtol", rtol),)
-    operands = Operands("qr_pushforward", op.inputs, (q, r, dx))
-    m, _, n = require_factors(operands)
-    if tuple(operands.arrays[2].shape[-2:]) != (m, n):
-        raise operands.misfit("dx must be shaped like q @ r")
-    operands.broadcast((2, 2, 2))
-    return QRTangents(*operands.apply(op, options))
+    limits = pivot_limits("qr_pushforward", rtol, cutoff)
+    return QRTangents(*call("qr_pushforward", QR_PUSHFORWARD, (q, r, dx), limits))

@@ -2,11 +2,12 @@
 
 from typing import Generic, NamedTuple
 
-from diffqr import ops
-from diffqr.frontend.checks._operands import Operands, apply_in_place
+from diffqr.frontend._form import Stored
+from diffqr.frontend.checks._call import call
 from diffqr.frontend.checks._options import flag
 from diffqr.frontend.checks._types import A, Operand
-from diffqr.frontend.structured._form import Stored
+from diffqr.frontend.qr._qr import apply_in_place
+from diffqr.ops.qr._reflectors import APPLY_Q, GEQRF, HOUSEHOLDER_PRODUCT
 
 
 class GeqrfResult(NamedTuple, Generic[A]):
@@ -45,20 +46,8 @@ def geqrf(x: Operand[A], /) -> GeqrfResult[A]:
            [ 0.5]]), tau=array([1.6]))
     """
     if isinstance(x, Stored):
-        return GeqrfResult(*apply_in_place("geqrf", ops.GEQRF, x))
-    operands = Operands("geqrf", ("x",), (x,))
-    operands.require_matrix(0)
-    return GeqrfResult(*operands.apply(ops.GEQRF))
-
-
-def _require_reflectors(operands: Operands) -> tuple[int, int]:
-    """The m and n of the first operand, which must hold as many reflectors as the second."""
-    operands.require_matrix(0)
-    h, tau = operands.arrays[:2]
-    m, n = h.shape[-2:]
-    if tau.ndim == 0 or tau.shape[-1] > m or tau.shape[-1] > n:
-        raise operands.misfit("h and tau must be (..., m, n) and (..., j), with j <= min(m, n)")
-    return m, n
+        return GeqrfResult(*apply_in_place("geqrf", GEQRF, x))
+    return GeqrfResult(*call("geqrf", GEQRF, (x,)))
 
 
 def householder_product(h: Operand[A], tau: Operand[A], /) -> A:
@@ -86,12 +75,8 @@ def householder_product(h: Operand[A], tau: Operand[A], /) -> A:
     array([[-0.6],
            [-0.8]])
     """
-    operands = Operands("householder_product", ("h", "tau"), (h, tau))
-    m, n = _require_reflectors(operands)
-    if m < n:
-        raise operands.misfit("h must be (..., m, n) with m >= n", "Pass h[..., :m].")
-    operands.broadcast((2, 1))
-    return operands.apply(ops.HOUSEHOLDER_PRODUCT)[0]
+    remedy = "If h is wide, pass h[..., :m]."
+    return call("householder_product", HOUSEHOLDER_PRODUCT, (h, tau), remedy=remedy)[0]
 
 
 def apply_q(
@@ -125,10 +110,4 @@ def apply_q(
     True
     """
     options = (flag("apply_q", "left", left), flag("apply_q", "adjoint", adjoint))
-    operands = Operands("apply_q", ("h", "tau", "c"), (h, tau, c))
-    m, _ = _require_reflectors(operands)
-    operands.require_matrix(2)
-    if operands.arrays[2].shape[-2 if left else -1] != m:
-        raise operands.misfit(f"c must have as many {'rows' if left else 'columns'} as h has rows")
-    operands.broadcast((2, 1, 2))
-    return operands.apply(ops.APPLY_Q, options)[0]
+    return call("apply_q", APPLY_Q, (h, tau, c), options)[0]

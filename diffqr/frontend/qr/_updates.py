@@ -4,26 +4,39 @@ With a Q, the changed matrix is formed and factored. A chain of Givens rotations
 arithmetic, but in as many dependent steps as there are rows, and Q would drift from orthogonality.
 """
 
-from diffqr import ops
-from diffqr.backends import current_route
 from diffqr.frontend.checks._operands import Operands
 from diffqr.frontend.checks._options import choice, factor_options, integer
 from diffqr.frontend.checks._types import A, Operand
-from diffqr.frontend.qr._qr import QRResult, require_factors
+from diffqr.frontend.qr._qr import QRResult
 from diffqr.ops import Array, Arrays, Options, Scope
+from diffqr.ops.blas._matmul import MATMUL
+from diffqr.ops.qr._op import QR
+from diffqr.ops.qr._rules import ARE_FACTORS
+from diffqr.ops.qr._stacked import QR_STACKED_R
 
 _AXES = {"row": -2, "col": -1}
 
 
+def _require_factors(operands: Operands) -> tuple[int, int]:
+    """The m and n of the first two operands, which must be shaped like factors."""
+    for index in range(len(operands.arrays)):
+        operands.require_matrix(index)
+    q, r = operands.arrays[:2]
+    (m, p), (rows, n), (words, holds) = q.shape[-2:], r.shape[-2:], ARE_FACTORS
+    if rows != p or not holds(m, p, n):
+        raise operands.misfit(f"q must be (..., m, p) and r must be (..., p, n), with {words}")
+    return m, n
+
+
 def _product(operands: Operands, a: Array, b: Array, *, adjoint: bool = False) -> Array:
-    return operands.scope().apply(ops.MATMUL, (a, b), (False, adjoint))[0]
+    return operands.run(MATMUL, (a, b), (False, adjoint))[0]
 
 
 def _refactor(operands: Operands, x: Array, options: Options) -> QRResult:
     """The factors of `x`, complete if the first operand is a square Q."""
     m, p = operands.arrays[0].shape[-2:]
-    operands.arrays = [x]
-    return QRResult(*operands.apply(ops.QR, ("complete" if m == p else "reduced", *options[1:])))
+    options = "complete" if m == p else "reduced", *options[1:]
+    return QRResult(*operands.results(QR, options, operands.run(QR, (x,), options)))
 
 
 def _position(function: str, index: int, size: int, last: int) -> int:
@@ -53,8 +66,7 @@ def _spliced(operands: Operands, u: Array | None, axis: int, start: int, stop: i
     x = _product(operands, *operands.arrays[:2])
     shape = list(x.shape[-2:])
     shape[axis] += (0 if u is None else u.shape[axis]) - (stop - start)
-    arguments, shapes = (axis, start, stop), [tuple(shape)]
-    return operands.backend.locally(_splice, (x, u), shapes, arguments, current_route())[0]
+    return operands.locally(_splice, (x, u), [(tuple(shape), "working")], axis, start, stop)[0]
 
 
 def qr_update(
@@ -66,6 +78,7 @@ def qr_update(
     *,
     positive: bool = False,
     rtol: float | None = None,
+    cutoff: float = 0.0,
 ) -> QRResult[A]:
     """Find the factors of ``q @ r + u @ v^H``.
 
@@ -74,7 +87,7 @@ def qr_update(
     q, r : arrays, shapes (..., m, p) and (..., p, n)
         Reduced or complete factors. A square `q` counts as complete.
     u, v : arrays, shapes (..., m, j) and (..., n, j), or (m,) and (n,)
-    positive, rtol
+    positive, rtol, cutoff
         As in `qr`. Without `positive`, the signs are unspecified.
 
     Returns
@@ -92,10 +105,10 @@ def qr_update(
     >>> diffqr.qr_update(q, r, np.array([0.0, 4.0]), np.array([1.0]), positive=True).R
     array([[5.]])
     """
-    options = factor_options("qr_update", "reduced", positive, rtol)
+    options = factor_options("qr_update", "reduced", positive, rtol, cutoff)
     operands = Operands("qr_update", ("q", "r", "u", "v"), (q, r, u, v))
     operands.arrays[2:] = [x[:, None] if x.ndim == 1 else x for x in operands.arrays[2:]]
-    m, _, n = require_factors(operands)
+    m, n = _require_factors(operands)
     u, v = operands.arrays[2:]
     if u.shape[-2] != m or v.shape[-2] != n or u.shape[-1] != v.shape[-1]:
         raise operands.misfit("u and v must be (..., m, j) and (..., n, j), or (m,) and (n,)")
@@ -113,11 +126,9 @@ def _add_rows(r: Array, u: Array, index: int, options: Options) -> QRResult:
     if u.ndim == 0 or u.shape[-1] != r.shape[-1]:
         raise operands.misfit("for r of shape (..., p, n), u must be (..., j, n) or (n,)")
     if r.shape[-2] > (n := r.shape[-1]):
-        arguments = (-2, n, r.shape[-2])
-        (r,) = operands.backend.locally(_splice, (r, None), [(n, n)], arguments, current_route())
+        (r,) = operands.locally(_splice, (r, None), [((n, n), "working")], -2, n, r.shape[-2])
     operands.arrays = [r, u[None, :] if u.ndim == 1 else u]
-    operands.broadcast((2, 2))
-    return QRResult(None, *operands.apply(ops.QR_STACKED_R, options))
+    return QRResult(None, *operands.apply(QR_STACKED_R, options))
 
 
 def qr_insert(
@@ -130,6 +141,7 @@ def qr_insert(
     which: str = "row",
     positive: bool = False,
     rtol: float | None = None,
+    cutoff: float = 0.0,
 ) -> QRResult[A]:
     """Find the factors of ``q @ r`` with new rows or columns before position `index`.
 
@@ -143,7 +155,7 @@ def qr_insert(
     index : int
         Negative counts from the end.
     which : {"row", "col"}
-    positive, rtol
+    positive, rtol, cutoff
         As in `qr`. Without `positive`, the signs are unspecified.
 
     Returns
@@ -161,7 +173,7 @@ def qr_insert(
     >>> diffqr.qr_insert(None, np.array([[3.0]]), np.array([4.0]), 0, positive=True)
     QRResult(Q=None, R=array([[5.]]))
     """
-    options = factor_options("qr_insert", "r", positive, rtol)
+    options = factor_options("qr_insert", "r", positive, rtol, cutoff)
     axis = _AXES[choice("qr_insert", "which", which, ("row", "col"))]
     if q is None and which == "col":
         raise ValueError("qr_insert: inserting columns needs q, got None. Only rows do without it.")
@@ -170,7 +182,7 @@ def qr_insert(
     operands = Operands("qr_insert", ("q", "r", "u"), (q, r, u))
     if (u := operands.arrays[2]).ndim == 1:
         operands.arrays[2] = u[None, :] if which == "row" else u[:, None]
-    m, _, n = require_factors(operands)
+    m, n = _require_factors(operands)
     size, across, length = (m, -1, n) if which == "row" else (n, -2, m)
     if operands.arrays[2].shape[across] != length:
         shapes = "(..., j, n) or (n,)" if which == "row" else "(..., m, j) or (m,)"
@@ -190,6 +202,7 @@ def qr_delete(
     which: str = "row",
     positive: bool = False,
     rtol: float | None = None,
+    cutoff: float = 0.0,
 ) -> QRResult[A]:
     """Find the factors of ``q @ r`` without `count` rows or columns from position `index` on.
 
@@ -201,7 +214,7 @@ def qr_delete(
         Negative counts from the end.
     count : int
     which : {"row", "col"}
-    positive, rtol
+    positive, rtol, cutoff
         As in `qr`. Without `positive`, the signs are unspecified.
 
     Returns
@@ -220,10 +233,10 @@ def qr_delete(
     >>> diffqr.qr_delete(q, r, 1, positive=True).R.round(12)
     array([[5.]])
     """
-    options = factor_options("qr_delete", "reduced", positive, rtol)
+    options = factor_options("qr_delete", "reduced", positive, rtol, cutoff)
     axis = _AXES[choice("qr_delete", "which", which, ("row", "col"))]
     operands = Operands("qr_delete", ("q", "r"), (q, r))
-    m, _, n = require_factors(operands)
+    m, n = _require_factors(operands)
     size, count = m if which == "row" else n, integer("qr_delete", "count", count)
     if not 0 <= count <= size:
         raise ValueError(f"qr_delete: count must be from 0 to {size}, got {count}.")

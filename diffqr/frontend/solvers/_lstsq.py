@@ -1,18 +1,20 @@
-"""Linear systems, least squares and determinants."""
+"""Least squares, at any rank and with damping."""
 
+import functools
 from numbers import Number
 from typing import Generic, NamedTuple
 
 from diffqr import ops
-from diffqr.backends import current_route
-from diffqr.frontend.checks._operands import Operands, rerun
+from diffqr.frontend._form import is_complex
+from diffqr.frontend.checks._call import call
+from diffqr.frontend.checks._operands import Operands
 from diffqr.frontend.checks._options import amount, flag, tolerance
 from diffqr.frontend.checks._types import A, Operand
-from diffqr.frontend.solvers._triangular import substitute
-from diffqr.frontend.structured._algebra import Pair
-from diffqr.frontend.structured._classes import Diagonal, Triangular
-from diffqr.frontend.structured._form import backend_of, is_complex
-from diffqr.ops import Array, Arrays, Options, Scope
+from diffqr.ops import Array, Arrays, Op, Options, Scope
+from diffqr.ops.blas._matmul import MATMUL
+from diffqr.ops.qr._lstsq import LSTSQ
+from diffqr.ops.qr._op import QR_R
+from diffqr.ops.qr._rules import DEFAULT_LIMITS
 
 
 class LstsqResult(NamedTuple, Generic[A]):
@@ -31,93 +33,58 @@ class LstsqResult(NamedTuple, Generic[A]):
     rank: Array
 
 
-class SlogdetResult(NamedTuple, Generic[A]):
-    """The determinant is ``sign * exp(logabsdet)``."""
-
-    sign: A
-    logabsdet: A
-
-
-def _require_square(operands: Operands) -> None:
-    operands.require_matrix(0)
-    m, n = operands.arrays[0].shape[-2:]
-    if m != n:
-        remedy = "For other shapes, use lstsq." if operands.function == "solve" else ""
-        raise operands.misfit(f"{operands.names[0]} must be square", remedy)
-
-
-def _make_system(operands: Operands) -> bool:
-    """Check a and b, and make matrices of b and of any damping. True if b was a vector."""
-    operands.require_matrix(0)
-    a, b = operands.arrays[:2]
-    is_vector = b.ndim == 1
-    if b.ndim == 0 or b.shape[-1 if is_vector else -2] != a.shape[-2]:
-        raise operands.misfit(
-            "for a of shape (..., m, n), b must be (..., m, l) or (m,)",
-            "For a stack of vectors, pass b[..., None].",
-        )
-    damping = [x[..., None, None] for x in operands.arrays[2:]]
-    operands.arrays = [a, b[:, None] if is_vector else b, *damping]
-    operands.broadcast([2] * len(operands.arrays))
-    return is_vector
-
-
-def solve(a: Operand[A], b: Operand[A], /) -> A:
-    """Solve ``a @ x = b`` by QR.
-
-    Parameters
-    ----------
-    a : array, shape (..., n, n)
-        A `Diagonal` or a `Triangular` goes to `solve_triangular`.
-    b : array, shape (..., n, l) or (n,)
-        It is a vector only if it has exactly one axis.
-
-    Returns
-    -------
-    x : array shaped like `b`, with the batch axes of both
-
-    Notes
-    -----
-    An exactly zero pivot gives inf or NaN in that system's solution, and another singular system
-    may give huge values. Neither raises. Elsewhere derivatives of every order exist.
-
-    Examples
-    --------
-    >>> import numpy as np, diffqr
-    >>> diffqr.solve(np.array([[0.0, 2.0], [4.0, 0.0]]), np.array([2.0, 8.0]))
-    array([2., 1.])
-    """
-    if isinstance(a, (Diagonal, Triangular)):  # torch 2.9 cannot compile isinstance of a union
-        return substitute(Pair("solve", ("a", "b"), a, b), None, True, None)
-    if outputs := rerun(ops.SOLVE, (a, b), (False,)):
-        return outputs[0]
-    operands = Operands("solve", ("a", "b"), (a, b))
-    _require_square(operands)
-    is_vector = _make_system(operands)
-    (x,) = operands.apply(ops.SOLVE, (False,))
-    return x[..., 0] if is_vector else x
-
-
 def _damped(scope: Scope, a: Array, b: Array, damp: Array, options: Options) -> Arrays:
     """The outputs of the op for the damped system, with the residuals of the original."""
-    xp, (*batch, m, n), k = scope.xp, a.shape, min(a.shape[-2:])
-    ridge = xp.broadcast_to(ops.identity(scope, k, k, a) * damp, (*batch, k, k))
+    xp, (m, n), k = scope.xp, a.shape[-2:], min(a.shape[-2:])
+    ridge = ops.identity(scope, k, k, a)[(*[None] * (a.ndim - 2), ...)] * damp
+    batch = ops.common_batch((a, ridge), a.ndim - 2)  # b may have more, over which both are shared
+    a, ridge = ops.stretch(scope, a, batch), ops.stretch(scope, ridge, batch)
+    apply = functools.partial(ops.apply_broadcast, scope)
     if m < n:  # the shortest (x, y) with a x + damp y = b, which keeps the system small
-        both, _, rank = scope.apply(ops.LSTSQ, (xp.concat([a, ridge], axis=-1), b), options)
+        both, _, rank = apply(LSTSQ, (xp.concat([a, ridge], axis=-1), b), options)
         # Under heavy damping x is lost in the rounding of y, but it also equals (a / damp)^H y.
-        weight = ops.identity(scope, 1, 1, a) * damp
+        weight = ridge[..., :1, :1] if k else ops.zeros(scope, (*batch, 1, 1), a)
         heavy = xp.all(xp.abs(a) < xp.abs(weight), axis=(-2, -1), keepdims=True)
         factors = a / xp.where(heavy, weight, 1.0), both[..., n:, :]
-        x = xp.where(heavy, scope.apply(ops.MATMUL, factors, (True, False))[0], both[..., :n, :])
+        x = xp.where(heavy, apply(MATMUL, factors, (True, False))[0], both[..., :n, :])
     else:  # Reflectors keep small rows accurate only if the large ones come first.
-        zeros = ops.zeros(scope, (*batch, n, b.shape[-1]), b)
+        zeros = ops.zeros(scope, (*b.shape[:-2], n, b.shape[-1]), b)
         system = xp.concat([ridge, a], axis=-2), xp.concat([zeros, b], axis=-2)
-        x, _, rank = scope.apply(ops.LSTSQ, system, options)
-    misses = scope.apply(ops.MATMUL, (a, x), (False, False))[0] - b
+        x, _, rank = apply(LSTSQ, system, options)
+    misses = apply(MATMUL, (a, x), (False, False))[0] - b
     # abs would lose the second derivative at a zero.
     parts = (xp.real(misses), xp.imag(misses)) if is_complex(misses) else (misses,)
-    residuals = sum([xp.sum(part * part, axis=-2) for part in parts])
-    return x, scope.library.cast(residuals, x.dtype), rank
+    return x, sum([xp.sum(part * part, axis=-2) for part in parts]), rank
+
+
+def _join(scope: Scope, a: Array, b: Array) -> Arrays:
+    return (scope.xp.concat([a, b], axis=-1),)
+
+
+def _shorten(operands: Operands, a: Array, b: Array) -> Arrays:
+    """An equivalent problem whose rows are not split over devices."""
+    backend, n = operands.backend, a.shape[-1]
+    if not any([axis >= x.ndim - 2 for x in (a, b) for axis in backend.split_axes(x)]):
+        return a, b
+    # The solution, residuals and rank depend on [a, b] only through its Gram matrix.
+    both = backend.by_rows(_join, (a, b), n + b.shape[-1])
+    (r,) = operands.run(QR_R, (both,), ("r", False, *DEFAULT_LIMITS))
+    return r[..., :n], r[..., n:]
+
+
+def _apply(operands: Operands, op: Op, options: Options, damp: float = 0.0) -> Arrays:
+    """`Operands.apply`, with split rows and damping: a number, or else a third operand."""
+    lacking = operands.fit(op, options)
+    a, b = _shorten(operands, *operands.arrays[:2])
+    damping = [x[..., None, None] for x in operands.arrays[2:]]
+    if damping or damp:
+        shapes = op.shapes([a.shape[-2:], b.shape[-2:]], options)
+        results = [(shape, spec.element) for shape, spec in zip(shapes, op.outputs, strict=True)]
+        arguments = (options,) if damping else (damp, options)
+        outputs = operands.locally(_damped, (a, b, *damping), results, *arguments)
+    else:
+        outputs = operands.run(op, (a, b), options)
+    return operands.results(op, options, outputs, lacking)
 
 
 def lstsq(
@@ -166,84 +133,9 @@ def lstsq(
     (array([0.2, 0.4]), 1)
     """
     options = tolerance("lstsq", "rtol", rtol), flag("lstsq", "assume_full_rank", assume_full_rank)
-    if damp is None or isinstance(damp, (float, Number, str)):
-        damp = amount("lstsq", "damp", damp)
-        if not damp and (outputs := rerun(ops.LSTSQ, (a, b), options)):
-            return _repeated_fit(a, assume_full_rank, *outputs)
-        operands = Operands("lstsq", ("a", "b"), (a, b))
-    else:
+    if damp is not None and not isinstance(damp, (float, Number, str)):
         operands = Operands("lstsq", ("a", "b", "damp"), (a, b, damp))
-    is_vector = _make_system(operands)
-    if not assume_full_rank:
-        operands.require_countable_columns()
-    a, b, *damping = operands.arrays
-    operands.arrays[:2] = operands.backend.shorten(a, b, current_route())
-    if damping or damp:
-        shapes = ops.LSTSQ.shapes(a.shape[-2:], b.shape[-2:])
-        arguments = (options,) if damping else (damp, options)
-        x, residuals, rank = operands.locally(_damped, shapes, *arguments)
-    else:
-        x, residuals, rank = operands.run(ops.LSTSQ, options)
-    scope = operands.scope()
-    x, residuals = operands.result(x), operands.result(scope.xp.real(residuals))
-    rank = ops.indices(scope, rank[..., 0])
-    if is_vector:
-        return LstsqResult(x[..., 0], residuals[..., 0], rank)
-    return LstsqResult(x, residuals, rank)
-
-
-def _repeated_fit(
-    a: Array, full_rank: bool, x: Array, residuals: Array, rank: Array
-) -> LstsqResult[Array]:
-    """The result of a `rerun`, which is on one device and has no derivative."""
-    backend, shape = backend_of(a), a.shape
-    if full_rank:  # one step of the framework, in place of four
-        dtype, device = backend.index_dtype(a), backend.device(a)
-        rank = backend.xp.full(shape[:-2], min(shape[-2:]), dtype=dtype, device=device)
-    else:
-        rank = ops.indices(Scope(backend), rank[..., 0])
-    return LstsqResult(x, residuals.real, rank)
-
-
-def _multiply_entries(scope: Scope, signs: Array, logarithms: Array) -> Arrays:
-    return scope.xp.prod(signs, axis=-2), scope.xp.sum(logarithms, axis=-2)
-
-
-def slogdet(x: Operand[A], /) -> SlogdetResult[A]:
-    """Find the sign of each determinant, and the logarithm of its magnitude.
-
-    Parameters
-    ----------
-    x : array, shape (..., n, n)
-        Of a `Diagonal` or a `Triangular`, only the diagonal is read.
-
-    Returns
-    -------
-    sign : array, shape (...)
-        Of magnitude 1, or 0 at an exactly zero pivot.
-    logabsdet : real array, shape (...)
-        It is -inf where the sign is 0.
-
-    Notes
-    -----
-    Derivatives of every order exist wherever the sign is not 0. No small pivot is masked.
-
-    Examples
-    --------
-    >>> import numpy as np, diffqr
-    >>> sign, logabsdet = diffqr.slogdet(np.array([[0.0, 2.0], [4.0, 0.0]]))
-    >>> float(sign * np.exp(logabsdet).round(12))
-    -8.0
-    """
-    by_entry = isinstance(x, (Diagonal, Triangular)) and x.shape[-2] == x.shape[-1]
-    operands = Operands("slogdet", ("x",), (Diagonal(x).data[..., None, None] if by_entry else x,))
-    _require_square(operands)
-    scope, (x,) = operands.scope(), operands.arrays
-    packed = scope.apply(ops.GEQRF, (scope.library.stop_gradient(x),))
-    sign, logarithm = scope.apply(ops.SLOGDET, (x, *packed))
-    if by_entry:
-        operands.arrays = [sign, logarithm]
-        sign, logarithm = operands.locally(_multiply_entries, [(1,), (1,)])
-    return SlogdetResult(
-        operands.result(sign)[..., 0], operands.result(scope.xp.real(logarithm))[..., 0]
-    )
+        return LstsqResult(*_apply(operands, LSTSQ, options))
+    if damp := amount("lstsq", "damp", damp, "an array or "):
+        return LstsqResult(*_apply(Operands("lstsq", ("a", "b"), (a, b)), LSTSQ, options, damp))
+    return LstsqResult(*call("lstsq", LSTSQ, (a, b), options, apply=_apply))

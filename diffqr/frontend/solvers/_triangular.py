@@ -1,14 +1,15 @@
 """Solving triangular systems."""
 
-from diffqr import ops
-from diffqr.frontend.checks._operands import rerun
+from diffqr.frontend._form import Form, Stored, as_adjoint, dense, triangle
+from diffqr.frontend.checks._call import call
 from diffqr.frontend.checks._options import flag
 from diffqr.frontend.checks._types import A, Operand
 from diffqr.frontend.structured._algebra import Pair
-from diffqr.frontend.structured._form import Form, as_adjoint, dense, triangle
 from diffqr.ops import Array
+from diffqr.ops.blas._triangular import SOLVE_TRIANGULAR
 
 _FUNCTION = "solve_triangular"
+_PLAIN = Form()
 
 
 def solve_triangular(
@@ -53,38 +54,23 @@ def solve_triangular(
     array([1., 2.])
     """
     left = flag(_FUNCTION, "left", left)
-    if type(upper) is bool and (unit_diagonal is None or type(unit_diagonal) is bool):
-        options = upper, left, unit_diagonal is True, False
-        if outputs := rerun(ops.SOLVE_TRIANGULAR, (t, b), options):
-            return outputs[0]
-    return substitute(Pair(_FUNCTION, ("t", "b"), t, b), upper, left, unit_diagonal)
+    if isinstance(t, Stored) or isinstance(b, Stored):
+        return substitute(Pair(_FUNCTION, ("t", "b"), t, b), upper, left, unit_diagonal)
+    upper, unit_diagonal = _read_options(_PLAIN, upper, unit_diagonal)
+    return call(_FUNCTION, SOLVE_TRIANGULAR, (t, b), (upper, left, unit_diagonal, False))[0]
 
 
 def substitute(pair: Pair, upper: bool | None, left: bool, unit_diagonal: bool | None) -> Array:
-    """`solve_triangular`, with errors in the names that `pair` has."""
-    (t_form, b_form), name = pair.forms, pair.names[0]
+    """`solve_triangular` with a structured operand. Errors use the names that `pair` has."""
+    t_form, b_form = pair.forms
     upper, unit_diagonal = _read_options(t_form, upper, unit_diagonal)
-    if not pair.is_diagonal(0):
-        pair.require_matrix(0)
-    t_shape, b_shape = pair.shapes
-    n, is_vector = t_shape[-1], len(b_shape) == 1
-    if t_shape[-2] != n:
-        raise pair.misfit(f"{name} must be square")
-    if not b_shape or b_shape[-2 if left and not is_vector else -1] != n:
-        shape = "(..., n, l)" if left else "(..., l, n)"
-        raise pair.misfit(f"for {name} of shape (..., n, n), b must be {shape} or (n,)")
+    pair.require_fit(SOLVE_TRIANGULAR, (upper, left, unit_diagonal, False), pair.shapes)
     if pair.is_diagonal(0):
         return _divide(pair, left, unit_diagonal)
     pair.promote()
     (t, adjoint), b = as_adjoint(pair.arrays[0], t_form), dense(pair.arrays[1], b_form)
-    if is_vector:
-        b = b[:, None] if left else b[None, :]
     pair.arrays = [t, b]
-    pair.broadcast((2, 2))
-    (x,) = pair.apply(ops.SOLVE_TRIANGULAR, (upper != adjoint, left, unit_diagonal, adjoint))
-    if is_vector:
-        return x[..., 0] if left else x[..., 0, :]
-    return x
+    return pair.apply(SOLVE_TRIANGULAR, (upper != adjoint, left, unit_diagonal, adjoint))[0]
 
 
 def _read_options(form: Form, upper: bool | None, unit_diagonal: bool | None) -> tuple[bool, bool]:

@@ -9,9 +9,7 @@ from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
-from diffqr import ops
-from diffqr.frontend.checks._operands import Operands
-from diffqr.frontend.structured._form import (
+from diffqr.frontend._form import (
     Form,
     Stored,
     apply_flags,
@@ -21,7 +19,9 @@ from diffqr.frontend.structured._form import (
     matrix_shape,
     triangle,
 )
+from diffqr.frontend.checks._operands import Operands
 from diffqr.ops import Array
+from diffqr.ops.blas._matmul import MATMUL
 
 Result = tuple[Array, Form | None]
 
@@ -88,10 +88,7 @@ def product(a: Any, b: Any) -> Result:
     """``a @ b``."""
     pair = Pair("matmul", ("a", "b"), a, b)
     a_shape, b_shape = pair.shapes
-    if not a_shape or not b_shape:
-        raise pair.misfit("a and b must each have an axis", "To scale, use *.")
-    if a_shape[-1] != b_shape[-2 if len(b_shape) > 1 else -1]:
-        raise pair.misfit("a must have as many columns as b has rows")
+    pair.require_fit(MATMUL, (False, False), pair.shapes)
     structure = pair.shared_structure()
     if pair.is_diagonal(0) or pair.is_diagonal(1):
         pair.ready_for_elementwise()
@@ -113,13 +110,8 @@ def _dense_product(pair: Pair) -> Array:
     (a, adjoint_a), (b, adjoint_b) = [
         as_adjoint(apply_structure(pair.arrays[i], pair.forms[i]), pair.forms[i]) for i in (0, 1)
     ]
-    row, column = a.ndim == 1, b.ndim == 1
-    pair.arrays = [a[None, :] if row else a, b[:, None] if column else b]
-    pair.broadcast((2, 2))
-    (c,) = pair.apply(ops.MATMUL, (adjoint_a, adjoint_b))
-    if row:
-        c = c[..., 0, :]
-    return c[..., 0] if column else c
+    pair.arrays = [a, b]
+    return pair.apply(MATMUL, (adjoint_a, adjoint_b))[0]
 
 
 def combine(operation: Callable[[Array, Array], Array], a: Any, b: Any) -> Result:

@@ -8,11 +8,7 @@ import operator
 from typing import Any, NoReturn
 
 from diffqr.backends import declare_container, share_containers
-from diffqr.frontend.checks._operands import Operands
-from diffqr.frontend.checks._options import flag
-from diffqr.frontend.checks._types import A, Operand
-from diffqr.frontend.structured import _algebra
-from diffqr.frontend.structured._form import (
+from diffqr.frontend._form import (
     Form,
     Stored,
     backend_of,
@@ -20,7 +16,13 @@ from diffqr.frontend.structured._form import (
     is_complex,
     triangle,
 )
+from diffqr.frontend.checks._call import call
+from diffqr.frontend.checks._operands import Operands
+from diffqr.frontend.checks._options import flag
+from diffqr.frontend.checks._types import A, Operand
+from diffqr.frontend.structured import _algebra
 from diffqr.ops import Array
+from diffqr.ops.blas._matmul import MATMUL
 
 # The libraries' functions that their arrays' operators call, and the methods that answer them.
 _OPERATORS = {
@@ -119,7 +121,7 @@ class Structured(Stored):
         _refuse("Conversion to a sequence or a truth value")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, flatten(self)
+        return _restore, (self.base, tuple(self.form))
 
     def __repr__(self) -> str:
         form, text = self.form, repr(self.base)
@@ -247,7 +249,9 @@ def matmul(a: Operand[A], b: Operand[A], /) -> A:
     >>> diffqr.matmul(d, d)
     Diagonal(array([4., 9.]))
     """
-    return _wrap(*_algebra.product(a, b))
+    if isinstance(a, Stored) or isinstance(b, Stored):
+        return _wrap(*_algebra.product(a, b))
+    return call("matmul", MATMUL, (a, b), (False, False))[0]
 
 
 def flatten(x: Structured) -> tuple[Array, Form]:
@@ -266,9 +270,10 @@ def _wrap(array: Array, form: Form | None) -> Any:
     return array if form is None else rebuild(array, form)
 
 
-def _restore(base: Array, form: Form) -> Structured:
+def _restore(base: Array, form: tuple[Any, ...]) -> Structured:
+    """What pickles call, as ``diffqr._restore``."""
     share_containers(base)
-    return rebuild(base, form)
+    return rebuild(base, Form(*form))
 
 
 def _checked(function: str, name: str, x: Any) -> Operands:

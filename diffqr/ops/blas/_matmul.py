@@ -1,7 +1,16 @@
 """The matrix product in full working precision, whatever TF32 or autocast say."""
 
+from collections.abc import Sequence
+from typing import Any
+
+from diffqr.core.cpu import blas as cpu
+from diffqr.core.cuda.blas import recipes as cuda
 from diffqr.ops._matrices import adjoint, is_empty, zeros
-from diffqr.ops._op import Array, Arrays, Op, Rules, Scope, Shape
+from diffqr.ops._op import Op, Rules, SplitForm
+from diffqr.ops._scope import Scope
+from diffqr.ops._spec import Array, Arrays, Options, Spec
+from diffqr.ops._team import Blocks, Team, sliced_along
+from diffqr.ops.blas import _routines
 
 
 def matmul(
@@ -11,16 +20,13 @@ def matmul(
     return scope.apply(MATMUL, (a, b), (adjoint_a, adjoint_b))[0]
 
 
-def _shapes(a: Shape, b: Shape, adjoint_a: bool, adjoint_b: bool) -> tuple[Shape, ...]:
-    return ((*a[:-2], a[-1 if adjoint_a else -2], b[-2 if adjoint_b else -1]),)
-
-
 def _portable(scope: Scope, a: Array, b: Array, adjoint_a: bool, adjoint_b: bool) -> Arrays:
     if is_empty(a) or is_empty(b):
-        return (zeros(scope, _shapes(a.shape, b.shape, adjoint_a, adjoint_b)[0], a),)
+        (shape,) = MATMUL.shapes((a.shape, b.shape), (adjoint_a, adjoint_b))
+        return (zeros(scope, shape, a),)
     a = adjoint(scope.xp, a) if adjoint_a else a
     b = adjoint(scope.xp, b) if adjoint_b else b
-    return (scope.library.matmul(a, b),)
+    return (_routines.matmul(scope, a, b),)
 
 
 def _pushforward(scope: Scope, saved: Arrays, tangents: Arrays, *options: bool) -> Arrays:
@@ -56,13 +62,28 @@ def _pullback(
     return a_bar, b_bar
 
 
+def _free(m: int, k: int, n: int, **_: Any) -> str:
+    """A shared factor is worth the copies that fold a batch only if it is the largest operand."""
+    if not all([isinstance(size, int) for size in (m, k, n)]):  # symbolic sizes have no order
+        return ""
+    return "n" if n < min(m, k) else "m" if m < min(k, n) else ""
+
+
+def _contract(team: Team, values: Sequence[Blocks], op: Op, options: Options) -> Any:
+    return (team.sum(team.call(op, values, options)[0]),)
+
+
 MATMUL = Op(
     name="matmul",
-    inputs=("a", "b"),
-    outputs=("c",),
+    inputs=(
+        Spec("a", lambda adjoint_a, **_: "km" if adjoint_a else "mk", vector="m"),
+        Spec("b", lambda adjoint_b, **_: "nk" if adjoint_b else "kn", vector="n"),
+    ),
+    outputs=(Spec("c", "mn"),),
     options={"adjoint_a": bool, "adjoint_b": bool},
-    shapes=_shapes,
     portable=_portable,
-    plan="matmul",
+    recipes={"cuda": cuda.MATMUL, "cpu": cpu.MATMUL},
     rules=Rules(("a", "b"), _pushforward, _pullback),
+    free=_free,
+    split_forms=lambda **_: [sliced_along("m"), sliced_along("n"), SplitForm("k", _contract)],
 )

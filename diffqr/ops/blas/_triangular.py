@@ -2,8 +2,14 @@
 
 from typing import Any
 
+from diffqr.core.cpu import blas as cpu
+from diffqr.core.cuda.blas import recipes as cuda
 from diffqr.ops import _matrices
-from diffqr.ops._op import Array, Arrays, Op, Rules, Scope
+from diffqr.ops._op import Op, Rules
+from diffqr.ops._scope import Scope
+from diffqr.ops._spec import Array, Arrays, Spec
+from diffqr.ops._team import sliced_along
+from diffqr.ops.blas import _routines
 from diffqr.ops.blas._matmul import matmul
 
 
@@ -24,13 +30,13 @@ def solve_triangular(
 def _portable(
     scope: Scope, t: Array, b: Array, upper: bool, left: bool, unit_diagonal: bool, adjoint: bool
 ) -> Arrays:
-    xp, library = scope.xp, scope.library
+    xp = scope.xp
     if _matrices.is_empty(b):
         return (xp.zeros_like(b),)
     if adjoint:
         t, upper = _matrices.adjoint(xp, t), not upper
-    solve = library.solve_triangular if left else library.solve_from_right
-    return (solve(t, b, upper, unit_diagonal),)
+    solve = _routines.solve_triangular if left else _routines.solve_from_right
+    return (solve(scope, t, b, upper, unit_diagonal),)
 
 
 def _part_read(xp: Any, t: Array, upper: bool, unit_diagonal: bool) -> Array:
@@ -65,14 +71,19 @@ def _pullback(
     return _part_read(scope.xp, -outer, upper, unit_diagonal), b_bar
 
 
+def _sides(left: bool, **_: Any) -> str:
+    return "nl" if left else "ln"
+
+
 SOLVE_TRIANGULAR = Op(
     name="solve_triangular",
-    inputs=("t", "b"),
-    outputs=("x",),
+    inputs=(Spec("t", "nn"), Spec("b", _sides, vector="l")),
+    outputs=(Spec("x", _sides),),
     options={"upper": bool, "left": bool, "unit_diagonal": bool, "adjoint": bool},
-    shapes=lambda t, b, *options: (b,),
     portable=_portable,
-    plan="solve_triangular",
+    recipes={"cuda": cuda.SOLVE_TRIANGULAR, "cpu": cpu.SOLVE_TRIANGULAR},
     rules=Rules(("t", "x"), _pushforward, _pullback),
     linear=("b",),
+    free=lambda **_: "l",
+    split_forms=lambda **_: [sliced_along("l")],
 )

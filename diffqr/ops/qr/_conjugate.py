@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from diffqr.ops._op import Array, Arrays, Op, Rules, Scope
+from diffqr.ops._op import Op, Rules
+from diffqr.ops._scope import Scope
+from diffqr.ops._spec import Array, Arrays
 from diffqr.ops.qr._op import QR, QR_R
 from diffqr.ops.qr._reflectors import GEQRF
 
@@ -38,6 +40,7 @@ def _conjugated(op: Op) -> Op:
         rules=op.rules and _rules(op.rules),
         stand_in=op.stand_in and stand_in,
         conjugate_of=op,
+        column_major=False,
     )
 
 

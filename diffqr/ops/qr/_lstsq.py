@@ -12,30 +12,29 @@ the level of rounding are dropped: D could magnify them into a dependence that A
 
 from typing import Any
 
+from diffqr.core.cuda.qr import recipes as cuda
 from diffqr.ops._matrices import (
     adjoint,
     column_scales,
     identity,
-    indices,
     is_empty,
     pad_columns,
     take_columns,
     total,
     zeros,
 )
-from diffqr.ops._op import Array, Arrays, Op, Rules, Scope, Shape
+from diffqr.ops._op import Op, Rules
+from diffqr.ops._scope import Scope
+from diffqr.ops._spec import Array, Arrays, Spec
 from diffqr.ops.blas._matmul import matmul
 from diffqr.ops.blas._triangular import solve_triangular
 from diffqr.ops.qr._op import QR
 from diffqr.ops.qr._pivoted import QR_PIVOTED
-from diffqr.ops.qr._rules import EPS, threshold
+from diffqr.ops.qr._rules import EPS, EXACT_ZEROS, threshold
 from diffqr.ops.qr._solve import reduce_rows, solve_full_rank
 
-_UNMASKED = ("reduced", False, 0.0)  # the rank is decided here, and not again by QR's derivative
-
-
-def _shapes(a: Shape, b: Shape, *options: Any) -> tuple[Shape, ...]:
-    return (*a[:-2], a[-1], b[-1]), (*a[:-2], b[-1]), (*a[:-2], 1)
+# The rank is decided here, and not again by QR's derivative.
+_UNMASKED = "reduced", False, *EXACT_ZEROS
 
 
 def _limits(rtol: float | None, k: int, eps: float) -> tuple[float, float]:
@@ -44,8 +43,10 @@ def _limits(rtol: float | None, k: int, eps: float) -> tuple[float, float]:
     return rtol, min(rtol, threshold(None, k, eps))
 
 
-def _plan(dtype: str, shapes: Any, rtol: float | None, full_rank: bool) -> dict[str, Any]:
-    rtol, noise = _limits(rtol, min(shapes[0][-2:]), EPS[dtype])
+def _plan(
+    dtype: str, m: int, n: int, rtol: float | None, full_rank: bool, **_: Any
+) -> dict[str, Any]:
+    rtol, noise = _limits(rtol, min(m, n), EPS[dtype])
     return {"rtol": rtol, "noise": noise, "full_rank": full_rank}
 
 
@@ -57,13 +58,12 @@ def _shortest(scope: Scope, a: Array, b: Array, rank: Array, rtol: float | None)
     norms = xp.linalg.vector_norm(constant * (1 / scales), axis=-2, keepdims=True)
     norms = xp.where(norms == 0, 1.0, norms)
     q, r, order = scope.apply(QR_PIVOTED, (a * (1 / scales) / norms,), _UNMASKED)
-    order = indices(scope, order)
     rtol, noise = _limits(rtol, k, float(xp.finfo(norms.dtype).eps))
     if rank is None:
         pivots = xp.abs(xp.linalg.diagonal(r))
         alive = xp.astype(~(pivots <= rtol * pivots[..., :1]), order.dtype)
-        rank = xp.sum(alive, axis=-1, keepdims=True, dtype=order.dtype)
-    columns = xp.arange(n, device=library.device(a)) < rank[..., None]
+        rank = xp.sum(alive, axis=-1, dtype=order.dtype)
+    columns = xp.arange(n, device=library.device(a)) < rank[..., None, None]
     rows, unit = xp.matrix_transpose(columns[..., :k]), identity(scope, k, k, a)
 
     c = adjoint(xp, q) if b is None else matmul(scope, q, b, adjoint_a=True)
@@ -81,10 +81,10 @@ def _shortest(scope: Scope, a: Array, b: Array, rank: Array, rtol: float | None)
 
 def _portable(scope: Scope, a: Array, b: Array, rtol: float | None, full_rank: bool) -> Arrays:
     xp, (m, n) = scope.xp, a.shape[-2:]
-    x_shape, _, rank_shape = _shapes(a.shape, b.shape)
-    rank = zeros(scope, rank_shape, a) + min(m, n)
+    dtype, device = scope.library.index_dtype(a), scope.library.device(a)
+    rank = xp.full(a.shape[:-2], min(m, n), dtype=dtype, device=device)
     if is_empty(a):
-        x = zeros(scope, x_shape, a)
+        x = zeros(scope, (*a.shape[:-2], n, b.shape[-1]), a)
     elif full_rank:
         x = solve_full_rank(scope, adjoint(xp, a) if m < n else a, b, m < n)
     elif m <= n:
@@ -95,9 +95,9 @@ def _portable(scope: Scope, a: Array, b: Array, rtol: float | None, full_rank: b
         # At full rank a plain substitution is free of the second factorisation's rounding.
         shrink = 1 / column_scales(xp, scope.library.stop_gradient(r))
         plain = solve_triangular(scope, r * shrink, c) * xp.matrix_transpose(shrink)
-        x = xp.where(rank[..., None] == n, plain, x)
+        x = xp.where(rank[..., None, None] == n, plain, x)
     residuals = xp.sum(xp.abs(b - matmul(scope, a, x)) ** 2, axis=-2)
-    return x, xp.astype(residuals, a.dtype), xp.astype(rank, a.dtype)
+    return x, residuals, rank
 
 
 class _Derivative:
@@ -112,7 +112,6 @@ class _Derivative:
     def __init__(self, scope: Scope, saved: Arrays, rtol: float | None, full_rank: bool) -> None:
         xp, (a, b, x, rank) = scope.xp, saved
         m, n = a.shape[-2:]
-        rank = indices(scope, rank)
         if full_rank:
             q, r = scope.apply(QR, (adjoint(xp, a) if m < n else a,), _UNMASKED)
             inverse = solve_triangular(scope, r, adjoint(xp, q))
@@ -122,12 +121,12 @@ class _Derivative:
         size = xp.max(column_scales(xp, scope.library.stop_gradient(a)), axis=-1, keepdims=True)
         self.unit_inverse, self.shrink = self.inverse * size, 1 / size
         # Where E or I - G A vanishes, G would magnify its rounding errors.
-        self.misses = xp.where(rank[..., None] == m, 0.0, b - matmul(scope, a, x))
-        self.has_null_space = None if full_rank and m >= n else rank[..., None] < n
+        self.misses = xp.where(rank[..., None, None] == m, 0.0, b - matmul(scope, a, x))
+        self.has_null_space = None if full_rank and m >= n else rank[..., None, None] < n
 
 
 def _pushforward(scope: Scope, saved: Arrays, tangents: Arrays, *options: Any) -> Arrays:
-    xp, (a, b, x, rank), (da, db) = scope.xp, saved, tangents
+    xp, (a, b, x, _), (da, db) = scope.xp, saved, tangents
     change = total(db, None if da is None else -matmul(scope, da, x))
     if is_empty(a):
         misses, dx = b, xp.zeros_like(x)
@@ -144,8 +143,7 @@ def _pushforward(scope: Scope, saved: Arrays, tangents: Arrays, *options: Any) -
                 source = source - matmul(scope, a, free)
         dx = total(matmul(scope, d.inverse, source), free)
     # A^H E = 0, so the move of X leaves |E|^2 as it is.
-    half = xp.sum(xp.conj(misses) * change, axis=-2)
-    return dx, half + xp.conj(half), xp.zeros_like(rank)
+    return dx, 2 * xp.real(xp.sum(xp.conj(misses) * change, axis=-2)), None
 
 
 def _pullback(
@@ -168,19 +166,18 @@ def _pullback(
             weights = matmul(scope, d.unit_inverse, x, adjoint_a=True)
             a_bar = a_bar + matmul(scope, weights, free * d.shrink, adjoint_b=True)
     if residuals_bar is not None:
-        f = f + misses * (residuals_bar + xp.conj(residuals_bar))[..., None, :]
+        f = f + misses * (2 * residuals_bar)[..., None, :]
     return total(a_bar, -matmul(scope, f, x, adjoint_b=True)) if wanted[0] else None, f
 
 
-# The residuals and the rank come in the dtype of the operands.
 LSTSQ = Op(
-    name="lstsq",
-    inputs=("a", "b"),
-    outputs=("x", "residuals", "rank"),
+    name="least_squares",
+    inputs=(Spec("a", "mn"), Spec("b", "ml", vector="l")),
+    outputs=(Spec("x", "nl"), Spec("residuals", "l", "real"), Spec("rank", "", "index")),
     options={"rtol": float | None, "full_rank": bool},
-    shapes=_shapes,
     portable=_portable,
-    plan="lstsq",
+    recipes={"cuda": cuda.LSTSQ},
     plan_options=_plan,
     rules=Rules(("a", "b", "x", "rank"), _pushforward, _pullback),
+    free=lambda **_: "l",
 )

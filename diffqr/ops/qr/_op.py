@@ -1,77 +1,31 @@
 """The QR factorisation and its derivatives."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from diffqr.ops._matrices import column_scales, extremes, identity, is_empty, pad_columns, zeros
-from diffqr.ops._op import Array, Arrays, Op, Rules, Scope, Shape
+from diffqr.core import Recipe
+from diffqr.core.cpu import qr as cpu
+from diffqr.core.cuda.qr import recipes as cuda
+from diffqr.ops._matrices import identity
+from diffqr.ops._op import Op, Rules, SplitForm
+from diffqr.ops._scope import Scope
+from diffqr.ops._spec import Array, Arrays, Options, Spec
+from diffqr.ops._team import Blocks, Team
 from diffqr.ops.blas._matmul import matmul
 from diffqr.ops.blas._triangular import solve_triangular
+from diffqr.ops.qr._portable import factor, inner_size
 from diffqr.ops.qr._reflectors import GEQRF
-from diffqr.ops.qr._rules import QR_PULLBACK, QR_PUSHFORWARD
-
-
-def _shapes(x: Shape, mode: str, *options: Any) -> tuple[Shape, ...]:
-    *batch, m, n = x
-    p = m if mode == "complete" else min(m, n)
-    return ((*batch, p, n),) if mode == "r" else ((*batch, m, p), (*batch, p, n))
-
-
-def _least_safe(xp: Any, x: Array) -> float:
-    """The magnitudes from this to its reciprocal have normal squares."""
-    return float(xp.finfo(x.dtype).smallest_normal) ** 0.5
-
-
-def _is_in_range(xp: Any, x: Array) -> Array:
-    """Whether each column is zero, or so far from the limits that its squares are normal."""
-    size, least = xp.max(xp.abs(x), axis=-2), _least_safe(xp, x)
-    return xp.all((size == 0) | ((size > least) & (size < 1 / least)))
-
-
-def _pivots_show_range(xp: Any, r: Array) -> bool:
-    """A quicker proof of `_is_in_range`, for an R in which every column has a pivot."""
-    if r.shape[-2] < r.shape[-1]:
-        return False
-    (pivot, entry), least = extremes(xp, r), _least_safe(xp, r)
-    return pivot > least and entry < 1 / least
-
-
-def _factor(scope: Scope, x: Array, mode: str) -> Arrays:
-    """The library's factors, safe at any scale."""
-    xp, library = scope.xp, scope.library
-
-    def scaled() -> Arrays:
-        # Scaling a column scales that column of R alone, and is exact for powers of two.
-        scales = column_scales(xp, x)
-        *qs, r = library.qr(x * (1 / scales), mode)
-        return *qs, xp.triu(r * scales)
-
-    if library.uses_lapack(x):  # R then shows whether the passes that scale x can be spared
-        factors = library.qr(x, mode)
-        r = factors[-1]
-        return factors if _pivots_show_range(xp, r) or _is_in_range(xp, r) else scaled()
-    # A branch would wait for a GPU, whose route is "never", or for every part of a split batch.
-    if scope.route == "never" or any(size != 1 for size in x.shape[:-2]):
-        return scaled()
-    return library.shortcut(_is_in_range(xp, x), lambda: library.qr(x, mode), scaled)
-
-
-def _portable(scope: Scope, x: Array, mode: str, positive: bool, rtol: float | None) -> Arrays:
-    xp = scope.xp
-    if is_empty(x):
-        *q_shapes, r_shape = _shapes(x.shape, mode)
-        qs = [zeros(scope, s, x) + identity(scope, s[-2], s[-1], x) for s in q_shapes]
-        return *qs, zeros(scope, r_shape, x)
-    *qs, r = _factor(scope, x, mode)
-    if positive:
-        pivots = pad_columns(scope, xp.real(xp.linalg.diagonal(r)), r.shape[-2])
-        flip = pivots < 0
-        qs = [xp.where(flip[..., None, :], -q, q) for q in qs]
-        r = xp.triu(xp.where(flip[..., None], -r, r))
-    return *qs, r
-
-
-def _plan(dtype: str, shapes: Any, mode: str, positive: bool, rtol: float | None) -> dict[str, Any]:
-    return {"mode": mode, "positive": positive}
+from diffqr.ops.qr._rules import (
+    EXACT_ZEROS,
+    FACTORS,
+    LIMITS,
+    QR_PULLBACK,
+    QR_PUSHFORWARD,
+    pull_back_rows,
+)
+from diffqr.ops.qr._split import Tsqr
+from diffqr.ops.qr._tree import as_tree
 
 
 def _rotation(scope: Scope, q: Array, n: int) -> Arrays:
@@ -92,7 +46,7 @@ def _rotation(scope: Scope, q: Array, n: int) -> Arrays:
     flip = (xp.real(xp.linalg.diagonal(h)) < 0) != (tau == 0)
     q11 = q1[..., :n, :]
     pivot_block = xp.where(flip[..., None], -q11, q11) - identity(scope, n, n, q)
-    unitary, triangle = scope.apply(QR, (pivot_block,), ("reduced", False, 0.0))
+    unitary, triangle = scope.apply(QR, (pivot_block,), ("reduced", False, *EXACT_ZEROS))
     z = solve_triangular(scope, triangle, q1[..., n:, :], left=False)
     z = matmul(scope, z, unitary, adjoint_b=True)
     return z, q2 - matmul(scope, q1, z, adjoint_b=True) / 2
@@ -103,10 +57,10 @@ def _has_extra_columns(r: Array) -> bool:
 
 
 def _pushforward(
-    scope: Scope, saved: Arrays, tangents: Arrays, mode: str, positive: bool, rtol: float | None
+    scope: Scope, saved: Arrays, tangents: Arrays, mode: str, positive: bool, *limits: Any
 ) -> Arrays:
     (q, r), n = saved, saved[1].shape[-1]
-    dq, dr = scope.apply(QR_PUSHFORWARD, (q, r, *tangents), (rtol,))
+    dq, dr = scope.apply(QR_PUSHFORWARD, (q, r, *tangents), limits)
     if _has_extra_columns(r):
         z, u = _rotation(scope, q, n)
         q2, g = q[..., n:], matmul(scope, u, dq[..., :n], adjoint_a=True)
@@ -123,7 +77,7 @@ def _pullback(
     wanted: tuple[bool, ...],
     mode: str,
     positive: bool,
-    rtol: float | None,
+    *limits: Any,
 ) -> Arrays:
     (q, r), (q_bar, r_bar) = saved, cotangents
     if q_bar is not None and _has_extra_columns(r):
@@ -134,34 +88,59 @@ def _pullback(
         g_bar = matmul(scope, q2, matmul(scope, q2_bar, z), adjoint_a=True)
         g_bar = g_bar - matmul(scope, q2_bar, matmul(scope, q2, z), adjoint_a=True)
         q_bar = scope.xp.concat([q_bar[..., :n] + matmul(scope, u, g_bar), q2_bar], axis=-1)
-    return scope.apply(QR_PULLBACK, (q, r, q_bar, r_bar), (rtol,))
+    return scope.apply(QR_PULLBACK, (q, r, q_bar, r_bar), limits)
 
 
-_OPTIONS = {"mode": str, "positive": bool, "rtol": float | None}
+def _pull_back_split(
+    team: Team, saved: Sequence[Blocks], cotangents: Arrays, options: Options
+) -> Any:
+    return pull_back_rows(team, (*saved, *cotangents), QR_PULLBACK, options[2:])
+
+
+def _split_forms(m: int, n: int, mode: str, **_: Any) -> list[SplitForm]:
+    # The derivatives of the tree would fail wherever one block has deficient rank.
+    tsqr = Tsqr(n, _R_TREE if mode == "r" else _TREE)
+    return [SplitForm("m", tsqr, _pull_back_split)] if m >= n and mode != "complete" else []
+
+
+def triangle_alone(op: Op) -> Op:
+    """The twin of `op` for mode "r", which gives no Q.
+
+    The rules need the Q that belongs to this very R, which at deficient rank a second
+    factorisation need not find. So under differentiation `op` stands in, and forms both at once.
+    """
+    return replace(
+        op,
+        name=f"{op.name}_r",
+        outputs=op.outputs[1:],
+        rules=None,
+        stand_in=lambda mode, *others: (op, ("reduced", *others)),
+        column_major=False,
+    )
+
+
 QR_RULES = Rules(("q", "r"), _pushforward, _pullback)
 
 QR = Op(
     name="qr",
-    inputs=("x",),
-    outputs=("q", "r"),
-    options=_OPTIONS,
-    shapes=_shapes,
-    portable=_portable,
-    plan="qr",
-    plan_options=_plan,
+    inputs=(Spec("x", "mn"),),
+    outputs=FACTORS,
+    options={"mode": str, "positive": bool, **LIMITS},
+    defaults=(0.0,),
+    sizes=inner_size,
+    portable=factor,
+    recipes={"cuda": cuda.QR, "cpu": cpu.QR},
+    plan_options=lambda mode, positive, **_: {"mode": mode, "positive": positive},
     rules=QR_RULES,
+    split_forms=_split_forms,
+    column_major=True,
 )
+QR_R = triangle_alone(QR)
+_TREE = as_tree(QR, "reduced")
+_R_TREE = as_tree(QR_R, "r", stand_in=lambda: (_TREE, ()))
 
-# Mode "r". Its rules need the Q that belongs to this very R, which at deficient rank a second
-# factorisation need not find, so under differentiation both are formed at once.
-QR_R = Op(
-    name="qr_r",
-    inputs=("x",),
-    outputs=("r",),
-    options=_OPTIONS,
-    shapes=_shapes,
-    portable=_portable,
-    plan="qr",
-    plan_options=_plan,
-    stand_in=lambda mode, positive, rtol: (QR, ("reduced", positive, rtol)),
-)
+
+def relative(name: str, portable: Callable[..., Arrays], recipe: Recipe, **changes: Any) -> Op:
+    """An op with the options of `qr`, that factors a rearranged matrix by that CUDA recipe."""
+    own = {"recipes": {"cuda": recipe}, "split_forms": None, "column_major": False}
+    return replace(QR, name=name, portable=portable, **own | changes)

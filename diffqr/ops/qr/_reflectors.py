@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from diffqr.core.cpu import qr as cpu
+from diffqr.core.cuda.qr import recipes as cuda
 from diffqr.ops._matrices import (
     column_scales,
     diagonal,
@@ -13,25 +15,24 @@ from diffqr.ops._matrices import (
     total,
     zeros,
 )
-from diffqr.ops._op import Array, Arrays, Op, Rules, Scope, Shape
+from diffqr.ops._op import Op, Rules
+from diffqr.ops._scope import Scope
+from diffqr.ops._spec import Array, Arrays, Spec
 from diffqr.ops.blas._matmul import matmul
 from diffqr.ops.blas._triangular import solve_triangular
-from diffqr.ops.qr._rules import QR_PULLBACK, QR_PUSHFORWARD
+from diffqr.ops.qr import _routines
+from diffqr.ops.qr._rules import DEFAULT_LIMITS, QR_PULLBACK, QR_PUSHFORWARD
 
 # Reflectors per block. The work is in products this wide, and a traced program unrolls the blocks.
 _BLOCK = 64
 
 
-def _geqrf_shapes(x: Shape) -> tuple[Shape, ...]:
-    return x, (*x[:-2], min(x[-2], x[-1]))
-
-
 def _geqrf(scope: Scope, x: Array) -> Arrays:
     xp = scope.xp
     if is_empty(x):
-        return tuple(zeros(scope, shape, x) for shape in _geqrf_shapes(x.shape))
+        return tuple(zeros(scope, shape, x) for shape in GEQRF.shapes((x.shape,), ()))
     scales = column_scales(xp, x)
-    h, tau = scope.library.geqrf(x * (1 / scales))
+    h, tau = _routines.geqrf(scope, x * (1 / scales))
     return xp.triu(h * scales) + xp.tril(h, k=-1), tau
 
 
@@ -100,7 +101,7 @@ def _geqrf_pushforward(scope: Scope, saved: Arrays, tangents: Arrays) -> Arrays:
     xp, (h, tau) = scope.xp, saved
     (m, n), k = h.shape[-2:], tau.shape[-1]
     q, r, v, u = _unpack(scope, h, tau)
-    dq, dr = scope.apply(QR_PUSHFORWARD, (q, r, *tangents), (None,))
+    dq, dr = scope.apply(QR_PUSHFORWARD, (q, r, *tangents), DEFAULT_LIMITS)
     y = solve_triangular(scope, u, -dq, left=False)
     c = solve_triangular(scope, v[..., :k, :], leading(y, k, k), upper=False, unit_diagonal=True)
     dv = _tails(scope, y - matmul(scope, v, xp.triu(c)), tau)
@@ -125,34 +126,41 @@ def _geqrf_pullback(scope: Scope, saved: Arrays, cotangents: Arrays, wanted: Any
     )
     y_bar = total(v_bar, pad_rows(scope, top, m))
     q_bar = solve_triangular(scope, u, -y_bar, left=False, adjoint=True)
-    return scope.apply(QR_PULLBACK, (q, r, q_bar, r_bar), (None,))
+    return scope.apply(QR_PULLBACK, (q, r, q_bar, r_bar), DEFAULT_LIMITS)
 
+
+def _sides(left: bool, **_: Any) -> str:
+    return "ml" if left else "lm"
+
+
+_PACKED = Spec("h", "mn"), Spec("tau", "j")
 
 GEQRF = Op(
     name="geqrf",
-    inputs=("x",),
-    outputs=("h", "tau"),
-    shapes=_geqrf_shapes,
+    inputs=(Spec("x", "mn"),),
+    outputs=_PACKED,
+    sizes=lambda m, n: {"j": min(m, n)},
     portable=_geqrf,
-    plan="geqrf",
+    recipes={"cuda": cuda.GEQRF, "cpu": cpu.GEQRF},
     rules=Rules(("h", "tau"), _geqrf_pushforward, _geqrf_pullback),
 )
 
 HOUSEHOLDER_PRODUCT = Op(
     name="householder_product",
-    inputs=("h", "tau"),
-    outputs=("q",),
-    shapes=lambda h, tau: (h,),
+    inputs=_PACKED,
+    outputs=(Spec("q", "mn"),),
+    requires=("j <= n <= m", lambda m, n, j: j <= n <= m),
     portable=_householder_product,
-    plan="householder_product",
+    recipes={"cuda": cuda.HOUSEHOLDER_PRODUCT},
 )
 
 APPLY_Q = Op(
     name="apply_q",
-    inputs=("h", "tau", "c"),
-    outputs=("product",),
+    inputs=(*_PACKED, Spec("c", _sides)),
+    outputs=(Spec("product", _sides),),
     options={"left": bool, "adjoint": bool},
-    shapes=lambda h, tau, c, left, adjoint: (c,),
+    requires=("j <= min(m, n)", lambda m, n, j, **_: j <= m and j <= n),
     portable=_apply_q,
-    plan="apply_q",
+    recipes={"cuda": cuda.APPLY_Q},
+    free=lambda **_: "l",
 )

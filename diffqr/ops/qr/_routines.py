@@ -1,27 +1,25 @@
-"""The LAPACK routines that the Array API lacks, for libraries without their own."""
+"""The LAPACK routines of QR, for libraries without their own."""
 
 from typing import Any
 
 from diffqr.ops._matrices import adjoint, column_scales
-from diffqr.ops._op import Array, Arrays
+from diffqr.ops._scope import Scope, routine
+from diffqr.ops._spec import Array, Arrays
+from diffqr.ops.blas._routines import matmul
 
 
-def substitute(xp: Any, t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
-    """Solve ``t @ x = b`` by halving the triangle, so that the work is in matrix products."""
-    n = t.shape[-1]
-    if n == 1:
-        return xp.asarray(b, copy=True) if unit_diagonal else b / t
-    head, tail = slice(0, n // 2), slice(n // 2, n)
-    first, second = (tail, head) if upper else (head, tail)
-    known = substitute(xp, t[..., first, first], b[..., first, :], upper, unit_diagonal)
-    remainder = b[..., second, :] - t[..., second, first] @ known
-    rest = substitute(xp, t[..., second, second], remainder, upper, unit_diagonal)
-    return xp.concat([rest, known] if upper else [known, rest], axis=-2)
+@routine
+def qr(scope: Scope, x: Array, mode: str) -> Arrays:
+    """``(q, r)``, or ``(r,)`` in mode "r"."""
+    if mode == "r":
+        return (scope.xp.linalg.qr(x)[1],)
+    return tuple(scope.xp.linalg.qr(x, mode=mode))
 
 
-def householder_qr(xp: Any, x: Array) -> Arrays:
-    """LAPACK's geqrf, one column at a time."""
-    m, n = x.shape[-2:]
+@routine
+def geqrf(scope: Scope, x: Array) -> Arrays:
+    """``(h, tau)`` as LAPACK defines them, one column at a time."""
+    xp, (m, n) = scope.xp, x.shape[-2:]
     columns, taus = [], []
     finished, live = x[..., :0, :], x
     for _ in range(min(m, n)):
@@ -50,13 +48,14 @@ def _reflector(xp: Any, column: Array) -> Arrays:
     return xp.where(absent, alpha, beta) * scale, tail, tau
 
 
-def pivot_order(library: Any, x: Array) -> Array:
+@routine
+def pivot_order(scope: Scope, x: Array) -> Array:
     """The column order of LAPACK's geqp3, by steps of fixed shape that move no column."""
-    xp, (m, n) = library.xp, x.shape[-2:]
+    xp, library, (m, n) = scope.xp, scope.library, x.shape[-2:]
     scales = column_scales(xp, x)
     x = x * (1 / scales)
     if m > n:  # R has the same norms at every step
-        (x,) = library.qr(x, "r")
+        (x,) = qr(scope, x, "r")
     rows = xp.arange(min(m, n), device=library.device(x))[:, None]
 
     def step(j: Any, state: Arrays) -> Arrays:
@@ -71,7 +70,7 @@ def pivot_order(library: Any, x: Array) -> Array:
         column = column * xp.where(norm == 0, 0.0, 1 / norm)
         alpha = xp.sum(xp.where(rows == j, column, 0.0), axis=-2, keepdims=True)
         v = xp.where(rows == j, alpha + xp.where(alpha == 0, 1.0, xp.sign(alpha)), column)
-        work = work - v * (library.matmul(adjoint(xp, v), work) / (1 + xp.abs(alpha)))
+        work = work - v * (matmul(scope, adjoint(xp, v), work) / (1 + xp.abs(alpha)))
         return xp.where(rows > j, work, 0.0), xp.where(
             chosen, j, xp.where(places == j, place, places)
         )

@@ -4,9 +4,12 @@ Q is m x p and R is p x n, with k = min(m, n) and p = k or m. R1 = R[:k, :k], P 
 for square Q), and low(X) is the strict lower triangle of X plus half its diagonal.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from diffqr.core.cpu import qr as cpu
+from diffqr.core.cuda.qr import recipes as cuda
 from diffqr.ops._matrices import (
     adjoint,
     extremes,
@@ -18,8 +21,11 @@ from diffqr.ops._matrices import (
     total,
     zeros,
 )
-from diffqr.ops._op import Array, Arrays, Op, Scope, Shape
-from diffqr.ops.blas._matmul import matmul
+from diffqr.ops._op import Op, SplitForm
+from diffqr.ops._scope import Scope
+from diffqr.ops._spec import Array, Arrays, Options, Spec
+from diffqr.ops._team import Blocks, Team
+from diffqr.ops.blas._matmul import MATMUL, matmul
 from diffqr.ops.blas._triangular import solve_triangular
 
 EPS = {"float32": 2.0**-23, "complex64": 2.0**-23, "float64": 2.0**-52, "complex128": 2.0**-52}
@@ -40,36 +46,42 @@ def _low(xp: Any, x: Array) -> Array:
     return xp.matrix_transpose((xp.triu(x) + above) / 2 if is_complex(xp, x) else above)
 
 
-def _dead_pivots(xp: Any, size: Array, rtol: float) -> Array:
-    """Where ``|R_jj| <= rtol * min(max|R[:, j]|, max|R[j:, j:]|)``, given k rows of ``|R|``."""
+def _dead_pivots(xp: Any, size: Array, rtol: float, cutoff: float) -> Array:
+    """Where ``|R_jj| <= rtol * min(max|R[:, j]|, max|R[j:, j:]|)``, given k rows of ``|R|``.
+
+    A pivot of at most ``cutoff * max|R|`` is dead too.
+    """
     square = size[..., : size.shape[-2]]
     row_maxima = xp.broadcast_to(xp.max(size, axis=-1, keepdims=True), square.shape)
     reference = xp.minimum(xp.max(square, axis=-2), xp.max(xp.tril(row_maxima), axis=-2))
-    return xp.linalg.diagonal(square) <= rtol * reference
+    bound = rtol * reference
+    if cutoff:
+        bound = xp.maximum(bound, cutoff * xp.max(row_maxima, axis=-2))
+    return xp.linalg.diagonal(square) <= bound
 
 
 def _is_eager(scope: Scope, r: Array) -> bool:
-    """Whether BLAS runs each step at once. On the route "never", a transform may be tracing."""
-    return scope.route != "never" and scope.library.uses_lapack(r)
+    """Whether BLAS runs each step at once."""
+    return scope.may_branch and scope.library.uses_lapack(r)
 
 
-def _mask(scope: Scope, r: Array, rtol: float | None) -> Arrays:
+def _mask(scope: Scope, r: Array, rtol: float | None, cutoff: float) -> Arrays:
     """R1 with the identity at its dead pivots, and a row of ones at the others, or None for all."""
     xp, k = scope.xp, min(r.shape[-2:])
     values, r1 = scope.library.stop_gradient(r[..., :k, :]), r[..., :k, :k]
     rtol = threshold(rtol, k, float(xp.finfo(r.dtype).eps))
     if _is_eager(scope, r):
         pivot, entry = extremes(xp, values)
-        if pivot > rtol * entry:
+        if pivot > max(rtol, cutoff) * entry:
             return r1, None
-    dead = _dead_pivots(xp, xp.abs(values), rtol)
+    dead = _dead_pivots(xp, xp.abs(values), rtol, cutoff)
     columns, rows = dead[..., None, :], dead[..., None]
     r1 = xp.where(rows | columns, identity(scope, k, k, r), r1)
     return r1, scope.library.cast(~columns, r.dtype)
 
 
 def divider(
-    scope: Scope, r: Array, rtol: float | None, *, adjoint: bool
+    scope: Scope, r: Array, rtol: float | None, cutoff: float, *, adjoint: bool
 ) -> Callable[[Array], Array]:
     """``b -> b R1^-1`` or ``b R1^-H`` over the live pivots; the columns of dead ones are zero.
 
@@ -77,7 +89,7 @@ def divider(
     """
     if is_empty(r):
         return lambda b: b
-    r1, live = _mask(scope, r, rtol)
+    r1, live = _mask(scope, r, rtol, cutoff)
 
     def divide(b: Array) -> Array:
         k = b.shape[-1]
@@ -114,13 +126,7 @@ def _plus_quotient(
     return c
 
 
-def _pullback_shapes(q: Shape, r: Shape, *rest: Any) -> tuple[Shape, ...]:
-    return ((*q[:-1], r[-1]),)
-
-
-def _pullback(
-    scope: Scope, q: Array, r: Array, q_bar: Array, r_bar: Array, rtol: float | None
-) -> Arrays:
+def _pullback(scope: Scope, q: Array, r: Array, q_bar: Array, r_bar: Array, *limits: Any) -> Arrays:
     # The transpose of the pushforward below:
     #     M = Rbar R^H - Q^H Qbar        N = low(M^H - M)[:, :k]
     #     Xbar = Q Rbar + [(P Qbar + Q N) R1^-H, 0]
@@ -129,7 +135,7 @@ def _pullback(
     (m, p), n = q.shape[-2:], r.shape[-1]
     k = min(p, n)
     if is_empty(r) or (q_bar is None and r_bar is None):
-        return (zeros(scope, _pullback_shapes(q.shape, r.shape)[0], q),)
+        return (zeros(scope, (*q.shape[:-1], n), q),)
     half = k // 2 if m == k >= _FEWEST_HALVED and _is_eager(scope, r) else 0
 
     def block(rows: int, columns: int) -> Arrays:
@@ -149,16 +155,18 @@ def _pullback(
         low = _low(xp, left - adjoint(xp, top))
         return low - overlap if tall else low
 
-    divide = divider(scope, r, rtol, adjoint=True)
+    divide = divider(scope, r, *limits, adjoint=True)
     x_bar = matmul(scope, q, _plus_quotient(scope, r_bar, divide, coefficients(), n, half))
     return (x_bar + divide(q_bar) if tall else x_bar,)
 
 
-def _pullback_plan(dtype: str, shapes: tuple[Shape, ...], rtol: float | None) -> dict[str, Any]:
-    return {"rtol": threshold(rtol, min(shapes[1][-2:]), EPS[dtype])}
+def _pullback_plan(
+    dtype: str, p: int, n: int, rtol: float | None, cutoff: float, **_: Any
+) -> dict[str, Any]:
+    return {"rtol": threshold(rtol, min(p, n), EPS[dtype])}
 
 
-def _pushforward(scope: Scope, q: Array, r: Array, dx: Array, rtol: float | None) -> Arrays:
+def _pushforward(scope: Scope, q: Array, r: Array, dx: Array, *limits: Any) -> Arrays:
     # With Y = dX[:, :k] R1^-1, X = Q R gives Q^H Y = W[:, :k] + dR[:, :k] R1^-1 for W = Q^H dQ.
     # The last term is upper triangular with a real diagonal and W is skew-Hermitian, so
     #     C = Q^H Y        W = low(C) - low(C)^H, with C padded by zeros to a square
@@ -168,7 +176,7 @@ def _pushforward(scope: Scope, q: Array, r: Array, dx: Array, rtol: float | None
     k = min(p, n)
     if is_empty(r):
         return xp.zeros_like(q), xp.zeros_like(r)
-    y = divider(scope, r, rtol, adjoint=False)(dx[..., :k])
+    y = divider(scope, r, *limits, adjoint=False)(dx[..., :k])
     c = matmul(scope, q, y, adjoint_a=True)
     low = _low(xp, c)
     w = low - adjoint(xp, pad_columns(scope, low[..., :k, :], p))  # W[:, :k]; R[k:] is zero
@@ -179,25 +187,84 @@ def _pushforward(scope: Scope, q: Array, r: Array, dx: Array, rtol: float | None
     return dq, matmul(scope, q, dx, adjoint_a=True) - matmul(scope, w, r[..., :k, :])
 
 
+# Over split rows, only summaries of n x n travel. Within the span of Q, either rule is that of the
+# square factors (I, R). Outside it, either divides by R. So with G = Q^H Y, for Y = dX or Qbar,
+#     rule(Q, R, Y) = Q (rule(I, R, G) - G / R) + Y / R,
+# where "/ R" is the rules' masked product with R^-1, or with R^-H in the pullback.
+
+
+def _overlap(team: Team, q: Blocks, y: Blocks) -> Blocks:
+    """``Q^H y``, which is the one reduction of each rule."""
+    return team.sum(team.call(MATMUL, (q, y), (True, False))[0])
+
+
+def _unit(scope: Scope, r: Array) -> Array:
+    return scope.xp.broadcast_to(identity(scope, r.shape[-1], r.shape[-1], r), r.shape)
+
+
+def _small_pullback(limits: Options, scope: Scope, r: Array, g: Array, r_bar: Array) -> Arrays:
+    (x_bar,) = scope.apply(QR_PULLBACK, (_unit(scope, r), r, g, r_bar), limits)
+    return (x_bar if g is None else x_bar - divider(scope, r, *limits, adjoint=True)(g),)
+
+
+def _small_pushforward(limits: Options, scope: Scope, r: Array, g: Array) -> Arrays:
+    dq, dr = scope.apply(QR_PUSHFORWARD, (_unit(scope, r), r, g), limits)
+    return dq - divider(scope, r, *limits, adjoint=False)(g), dr
+
+
+def _tall_part(
+    limits: Options, adjoint: bool, scope: Scope, q: Array, small: Array, y: Array, r: Array
+) -> Arrays:
+    return (matmul(scope, q, small) + divider(scope, r, *limits, adjoint=adjoint)(y),)
+
+
+def pull_back_rows(team: Team, values: Sequence[Blocks], op: Op, limits: Options) -> Any:
+    """`qr_pullback` for a tall Q and its cotangent."""
+    q, r, q_bar, r_bar = values
+    g = None if q_bar is None else _overlap(team, q, q_bar)
+    (small,) = team.each(partial(_small_pullback, limits), 1, r, g, r_bar)
+    if q_bar is None:
+        return team.call(MATMUL, (q, team.spread(small)), (False, False))
+    finish = partial(_tall_part, limits, True)
+    return team.each(finish, 1, q, team.spread(small), q_bar, team.spread(r))
+
+
+def _push_rows_forward(team: Team, values: Sequence[Blocks], op: Op, limits: Options) -> Any:
+    q, r, dx = values
+    small, dr = team.each(partial(_small_pushforward, limits), 2, r, _overlap(team, q, dx))
+    finish = partial(_tall_part, limits, False)
+    return *team.each(finish, 1, q, team.spread(small), dx, team.spread(r)), dr
+
+
+LIMITS = {"rtol": float | None, "cutoff": float}
+"""The options that say which pivots are dead."""
+
+DEFAULT_LIMITS, EXACT_ZEROS = (None, 0.0), (0.0, 0.0)
+FACTORS = Spec("q", "mp"), Spec("r", "pn")
+ARE_FACTORS = "p = min(m, n) or m", lambda m, p, n, **_: p == m or p == n < m
+
 QR_PULLBACK = Op(
     name="qr_pullback",
-    inputs=("q", "r", "q_bar", "r_bar"),
-    optional=("q_bar", "r_bar"),
-    outputs=("x_bar",),
-    options={"rtol": float | None},
-    shapes=_pullback_shapes,
+    inputs=(*FACTORS, Spec("q_bar", "mp", optional=True), Spec("r_bar", "pn", optional=True)),
+    outputs=(Spec("x_bar", "mn"),),
+    options=LIMITS,
+    defaults=(0.0,),
+    requires=ARE_FACTORS,
     portable=_pullback,
-    plan="qr_pullback",
+    recipes={"cuda": cuda.PULLBACK, "cpu": cpu.PULLBACK},
     plan_options=_pullback_plan,
     linear=("q_bar", "r_bar"),
+    split_forms=lambda p, n, **_: [SplitForm("m", pull_back_rows)] if p == n else [],
 )
 
 QR_PUSHFORWARD = Op(
     name="qr_pushforward",
-    inputs=("q", "r", "dx"),
-    outputs=("dq", "dr"),
-    options={"rtol": float | None},
-    shapes=lambda q, r, dx, rtol: (q, r),
+    inputs=(*FACTORS, Spec("dx", "mn")),
+    outputs=(Spec("dq", "mp"), Spec("dr", "pn")),
+    options=LIMITS,
+    defaults=(0.0,),
+    requires=ARE_FACTORS,
     portable=_pushforward,
     linear=("dx",),
+    split_forms=lambda p, n, **_: [SplitForm("m", _push_rows_forward)] if p == n else [],
 )

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from diffqr.core.cuda.qr import recipes as cuda
 from diffqr.ops._matrices import diagonal, identity, is_empty, pad_rows, total
-from diffqr.ops._op import Array, Arrays, Op, Rules, Scope
+from diffqr.ops._op import Op, Rules
+from diffqr.ops._scope import Scope
+from diffqr.ops._spec import Array, Arrays, Spec
 from diffqr.ops.blas._matmul import matmul
 from diffqr.ops.blas._triangular import solve_triangular
 from diffqr.ops.qr._reflectors import APPLY_Q, GEQRF
@@ -62,14 +65,14 @@ def _solve_pullback(
 
 SOLVE = Op(
     name="solve",
-    inputs=("a", "b"),
-    outputs=("x",),
+    inputs=(Spec("a", "nn"), Spec("b", "nl", vector="l")),
+    outputs=(Spec("x", "nl"),),
     options={"adjoint": bool},
-    shapes=lambda a, b, adjoint: (b,),
     portable=_solve,
-    plan="solve",
+    recipes={"cuda": cuda.SOLVE},
     rules=Rules(("a", "x"), _solve_pushforward, _solve_pullback),
     linear=("b",),
+    free=lambda **_: "l",
 )
 
 
@@ -110,9 +113,9 @@ def _slogdet_pullback(scope: Scope, saved: Arrays, cotangents: Arrays, wanted: A
 # Its h and tau are the constant `geqrf` of x, which thus runs on the caller's route.
 SLOGDET = Op(
     name="slogdet",
-    inputs=("x", "h", "tau"),
-    outputs=("sign", "logabsdet"),
-    shapes=lambda x, h, tau: ((*x[:-2], 1),) * 2,
+    inputs=(Spec("x", "nn"), Spec("h", "nn"), Spec("tau", "n")),
+    outputs=(Spec("sign", "u"), Spec("logabsdet", "u")),
+    sizes=lambda n: {"u": 1},
     portable=_slogdet,
     rules=Rules(("x", "sign"), _slogdet_pushforward, _slogdet_pullback),
 )

@@ -1,11 +1,14 @@
 """Tall matrices as trees, in which rounding grows with the logarithm of the height."""
 
+import functools
 from collections.abc import Callable
 
 from diffqr.ops._matrices import is_empty, pad_rows
-from diffqr.ops._op import Array, Arrays, Op, Options, Scope
+from diffqr.ops._op import Op
+from diffqr.ops._scope import Scope
+from diffqr.ops._spec import Array, Arrays, Options
 from diffqr.ops.blas._matmul import matmul
-from diffqr.ops.qr._op import QR, QR_R
+from diffqr.ops.qr._rules import DEFAULT_LIMITS
 
 _LEAF = 128  # the fewest rows of a leaf
 
@@ -28,12 +31,12 @@ def join_leaves(scope: Scope, x: Array) -> Array:
     return scope.xp.reshape(x, (*batch, count * height, n))
 
 
-def _portable(scope: Scope, x: Array, mode: str) -> Arrays:
-    op, options = QR_R if mode == "r" else QR, (mode, False, None)
+def _portable(op: Op, mode: str, scope: Scope, x: Array) -> Arrays:
+    options = mode, False, *DEFAULT_LIMITS
     if is_empty(x) or (count := leaf_count(x)) == 1:
         return scope.apply(op, (x,), options)
     *bases, triangles = scope.apply(op, (cut_leaves(scope, x, count),), options)
-    *turns, r = _portable(scope, join_leaves(scope, triangles), mode)
+    *turns, r = _portable(op, mode, scope, join_leaves(scope, triangles))
     if mode == "r":
         return (r,)
     # No reflector reaches the rows of zeros, so Q stays orthonormal without them.
@@ -41,19 +44,15 @@ def _portable(scope: Scope, x: Array, mode: str) -> Arrays:
     return join_leaves(scope, q)[..., : x.shape[-2], :], r
 
 
-def _tree(op: Op, mode: str, stand_in: Callable[[], tuple[Op, Options]] | None = None) -> Op:
+def as_tree(op: Op, mode: str, stand_in: Callable[[], tuple[Op, Options]] | None = None) -> Op:
+    """`op` in that mode and with any signs, as a step of a larger tree."""
     return Op(
         name=f"{op.name}_tree",
         inputs=op.inputs,
         outputs=op.outputs,
-        shapes=lambda x: op.shapes(x, mode),
-        portable=lambda scope, x: _portable(scope, x, mode),
-        plan=op.plan,
-        plan_options=lambda dtype, shapes: {"mode": mode, "positive": False},
+        sizes=lambda m, n: {"p": min(m, n)},
+        portable=functools.partial(_portable, op, mode),
+        recipes=op.recipes,
+        plan_options=lambda **_: {"mode": mode, "positive": False},
         stand_in=stand_in,
     )
-
-
-# Reduced factors with any signs, as steps of a larger tree.
-QR_TREE = _tree(QR, "reduced")
-QR_R_TREE = _tree(QR_R, "r", stand_in=lambda: (QR_TREE, ()))

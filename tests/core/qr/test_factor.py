@@ -17,6 +17,7 @@ from tests.support.machines import (
     cases,
     gaussian,
     machine,
+    problem,
     wide,
 )
 
@@ -81,8 +82,10 @@ def test_panels_that_overlap_the_update_pass_the_gate_on_every_stream(dtype):
     a = gaussian((2, 900, 800), dtype)
     x, expected = cupy.asarray(a), eager.qr(a)
     assert_passes_gate(a, *expected)
-    problem = (core.Layout.dense(a.shape),), tuple(y.shape for y in expected)
-    plan = core.get_plan(target, "qr", dtype, *problem, (("mode", "reduced"), ("positive", False)))
+    layouts = [core.Layout.dense(y.shape) for y in (a, *expected)]
+    plan = core.get_plan(
+        target, problem("qr", "cuda", dtype, layouts, mode="reduced", positive=False)
+    )
 
     def factor(stream):
         with stream:

@@ -5,10 +5,18 @@ import pytest
 import scipy.linalg
 
 from diffqr import core
-from diffqr.core.runtime._planner import write_program
-from diffqr.core.runtime._precompile import every_kernel
 from tests.support.emulator import HOPPER
-from tests.support.machines import adjoint, assert_close, cases, gaussian, machine, wide
+from tests.support.machines import (
+    adjoint,
+    assert_close,
+    cases,
+    cuda_program,
+    every_kernel,
+    gaussian,
+    machine,
+    typed,
+    wide,
+)
 
 pytestmark = pytest.mark.parametrize("dtype", ["float32", "complex128"])
 
@@ -16,18 +24,17 @@ pytestmark = pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def pivoted(name, a, mode="reduced", positive=False, conj=False):
     batch, m, n = a.shape
     p = m if mode == "complete" else min(m, n)
-    shapes = [(batch, m, p), (batch, p, n), (batch, n)][mode == "r" :]
+    shapes = [(batch, m, p), (batch, p, n), ((batch, n), "int64")][mode == "r" :]
     run = machine(name, a.dtype.name).run
-    *factors, order = run("qr_pivoted", [a], shapes, conj, mode=mode, positive=positive)
-    return *factors, order.real.astype(int)
+    return run("pivoted_qr", [a], shapes, conj, mode=mode, positive=positive)
 
 
 def lstsq(name, a, b, full_rank=False):
     (batch, _, n), count, rtol = a.shape, b.shape[-1], 64 * float(np.finfo(a.dtype).eps)
-    shapes = [(batch, n, count), (batch, count), (batch, 1)]
+    shapes = [(batch, n, count), ((batch, count), a.real.dtype.name), ((batch,), "int32")]
     options = {"rtol": rtol, "noise": rtol, "full_rank": full_rank}
-    x, residuals, rank = machine(name, a.dtype.name).run("lstsq", [a, b], shapes, **options)
-    return x, residuals.real, rank[:, 0].real.tolist()
+    x, residuals, rank = machine(name, a.dtype.name).run("least_squares", [a, b], shapes, **options)
+    return x, residuals, rank.tolist()
 
 
 @pytest.mark.parametrize(
@@ -146,16 +153,22 @@ def test_every_plan_uses_precompiled_kernels(dtype):
     for m, n, count in np.exp(np.random.default_rng(0).uniform(0, 6, (40, 3))).astype(int).tolist():
         k, factoring = min(m, n), {"mode": "r", "positive": False}
         for op, shapes, options in [
-            ("qr_pivoted", [(m, n), (k, n), (n,)], factoring),
+            ("pivoted_qr", [(m, n), (k, n), ((n,), "int64")], factoring),
             ("ql", [(m, n), (k, n)], factoring),
             ("qr_stacked", [(n, n), (count, n), (n, n)], factoring),
             ("solve", [(n, n), (n, count), (n, count)], {"adjoint": m > n}),
             (
-                "lstsq",
-                [(m, n), (m, count), (n, count), (count,), (1,)],
+                "least_squares",
+                [
+                    (m, n),
+                    (m, count),
+                    (n, count),
+                    ((count,), np.finfo(dtype).dtype.name),
+                    ((), "int32"),
+                ],
                 {"rtol": 0.0, "noise": 0.0, "full_rank": False},
             ),
         ]:
-            layouts = [dense((3, *shape)) for shape in shapes]
-            program = write_program(HOPPER, op, dtype, layouts, tuple(options.items()))
+            layouts = [dense((3, *shape), own) for shape, own in typed(shapes, None)]
+            program = cuda_program(HOPPER, op, dtype, layouts, **options)
             assert {step.kernel for step in program.steps} <= known

@@ -7,14 +7,13 @@ import tempfile
 
 import pytest
 
-from diffqr import core
+from diffqr import core, ops
 from diffqr.core.runtime import _compiler, _nvrtc
 from diffqr.core.runtime._cache import cached
 from diffqr.core.runtime._compiler import compile_kernel
 from diffqr.core.runtime._kernel import Kernel
-from diffqr.core.runtime._precompile import every_kernel
 from tests.support.emulator import HOPPER, Emulator
-from tests.support.machines import DTYPES
+from tests.support.machines import DTYPES, every_kernel
 from tests.support.processes import run_python
 
 
@@ -120,7 +119,9 @@ def test_precompile_builds_each_kernel_and_reports_progress():
     built, reports = [], []
     target = Emulator()
     target.build = built.append
-    count = core.precompile(target, ["float64"], lambda *report: reports.append(report))
+    count = core.precompile(
+        target, ops.all_recipes("cuda"), ["float64"], lambda *report: reports.append(report)
+    )
     assert sorted(built) == every_kernel(HOPPER, "float64")
     assert reports[-1] == (count, count) == (len(built), len(reports))
 

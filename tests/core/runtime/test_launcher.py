@@ -4,17 +4,15 @@ import numpy as np
 import pytest
 
 from diffqr import core
-from tests.support.machines import machine
+from tests.support.machines import machine, problem
 
 SHAPE = (2, 100, 6)
 
 
 def run(**changes):
-    options = (("mode", "r"), ("positive", False))
-    target = machine("toy", "float32").target
-    plan = core.get_plan(
-        target, "qr", "float32", (core.Layout.dense(SHAPE),), ((2, 6, 6),), options
-    )
+    layouts = core.Layout.dense(SHAPE), core.Layout.dense((2, 6, 6))
+    described = problem("qr", "cuda", "float32", layouts, mode="r", positive=False)
+    plan = core.get_plan(machine("toy", "float32").target, described)
     tensors = {
         "x": np.ones(SHAPE, "float32"),
         "r": np.zeros((2, 6, 6), "float32"),
@@ -59,7 +57,7 @@ def test_a_tensor_that_does_not_fit_is_refused(changes, message):
 def test_host_memory_is_refused_on_a_gpu():
     target, x = machine("gpu", "float32").target, np.ones((4, 4), "float32")
     plan = core.get_plan(
-        target, "matmul", "float32", (core.Layout.dense((4, 4)),) * 2, ((4, 4),), ()
+        target, problem("matmul", "cuda", "float32", [core.Layout.dense((4, 4))] * 3)
     )
     with pytest.raises(ValueError, match="wrong device"):
         plan.run([x.__dlpack__() for _ in range(3)], 0)

@@ -10,8 +10,6 @@ import pytest
 
 from diffqr import core
 from diffqr.cli.bench.works.qr import _accuracy as gate
-from diffqr.core.runtime._planner import write_program
-from diffqr.core.runtime._precompile import every_kernel
 from diffqr.core.runtime._program import WORKSPACE, Program
 from tests.support.emulator import HOPPER, Emulator
 from tests.support.machines import (
@@ -19,8 +17,11 @@ from tests.support.machines import (
     Machine,
     assert_close,
     assert_passes_gate,
+    cuda_program,
+    every_kernel,
     gaussian,
     machine,
+    problem,
     toy_limits,
     wide,
 )
@@ -36,7 +37,7 @@ def program(op, batch, m, n, dtype="float32", limits=HOPPER):
         "geqrf": ([x, x, core.Layout.dense((batch, k))], {}),
         "qr_pullback": ([q, r, q, r, x], {"rtol": 0.0}),
     }[op]
-    return write_program(limits, op, dtype, layouts, tuple(options.items())), layouts
+    return cuda_program(limits, op, dtype, layouts, **options), layouts
 
 
 def words(step):
@@ -69,11 +70,10 @@ def test_kernels_address_past_32_bits(dtype, tmp_path):
     spread = np.lib.stride_tricks.as_strided(memory, a.shape, [s * a.itemsize for s in strides])
     spread[...] = a
     emulator = machine("emulator", dtype)
-    problem = (core.Layout(a.shape, strides),), ((2, 2, 2),), (("mode", "r"), ("positive", False))
+    layouts = core.Layout(a.shape, strides), core.Layout.dense((2, 2, 2))
+    described = problem("qr", "cuda", dtype, layouts, mode="r", positive=False)
     r = np.empty((2, 2, 2), dtype)
-    core.get_plan(emulator.target, "qr", dtype, *problem).run(
-        [spread.__dlpack__(), r.__dlpack__()], 0
-    )
+    core.get_plan(emulator.target, described).run([spread.__dlpack__(), r.__dlpack__()], 0)
     np.testing.assert_array_equal(r, emulator.qr(a, mode="r")[0])
 
 

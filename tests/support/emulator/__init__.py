@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 from diffqr import core
+from diffqr.core.cuda import maps
 from diffqr.core.runtime._kernel import source_digest, source_dir
 
 HERE = Path(__file__).parent
@@ -52,6 +53,8 @@ def runtime():
 class Emulator(core.Target):
     description = "CUDA kernels, emulated on the host"
     automatic = False
+    kind = "cuda"
+    gather = staticmethod(maps.gather)
 
     def __init__(self, limits=HOPPER):
         super().__init__()

@@ -94,6 +94,14 @@ def _by_slabs(program: Program, x: View, q: View | None, r: View, positive: bool
                 gemm.multiply(program, q[rows, :], leaf, stack_q[square, :])
 
 
+def ql(program: Program, x: View, *outputs: View, mode: str, positive: bool) -> None:
+    """Reversing both axes of every matrix turns QL into QR."""
+    factors = [program.scratch(y.rows, y.columns) for y in outputs]
+    qr(program, x[::-1, ::-1], *factors, mode=mode, positive=positive)
+    for y, factor in zip(outputs, factors, strict=True):
+        maps.copy(program, y, factor[::-1, ::-1])
+
+
 def geqrf(program: Program, x: View, h: View, tau: View) -> None:
     if x.empty:
         return

@@ -1,4 +1,4 @@
-"""Linear systems and least squares. `diffqr/ops/_lstsq.py` derives the steps."""
+"""Linear systems and least squares. `diffqr/ops/qr/_lstsq.py` derives the steps."""
 
 from diffqr.core.cuda import maps
 from diffqr.core.cuda.blas import gemm
@@ -106,7 +106,7 @@ def _solve_at_any_rank(
 ) -> None:
     """For an `a` that is not tall."""
     k, n, scratch = a.rows, a.columns, program.scratch
-    unit, order, q = scratch(k, n), scratch(1, n), scratch(k, k)
+    unit, order, q = scratch(k, n), scratch(1, n, "int32"), scratch(k, k)
     given, solved = scratch(k, n + b.columns), scratch(k, n + b.columns)
     norms = column_tasks.normalise(program, unit, a)
     with program.scope():

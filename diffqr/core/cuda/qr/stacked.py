@@ -1,4 +1,4 @@
-"""QL, and the QR of a triangle with rows under it."""
+"""The QR of a triangle with rows under it."""
 
 from diffqr.core.cuda import maps
 from diffqr.core.cuda.qr.factor import qr
@@ -7,14 +7,6 @@ from diffqr.core.runtime._program import Program
 from diffqr.core.runtime._view import View
 
 _MOST_PASSES = 4  # over R; more rows than that many take are worth a blocked factorisation
-
-
-def ql(program: Program, x: View, *outputs: View, mode: str, positive: bool) -> None:
-    """Reversing both axes of every matrix turns QL into QR."""
-    factors = [program.scratch(y.rows, y.columns) for y in outputs]
-    qr(program, x[::-1, ::-1], *factors, mode=mode, positive=positive)
-    for y, factor in zip(outputs, factors, strict=True):
-        maps.copy(program, y, factor[::-1, ::-1])
 
 
 def qr_stacked(

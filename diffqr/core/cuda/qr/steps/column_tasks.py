@@ -51,7 +51,7 @@ def permute(program: Program, out: View, a: View, order: View, *, inverse: bool 
 
 def squared_norms(program: Program, out: View, a: View) -> None:
     pieces = max(1, ceil_div(a.rows, _PIECE))
-    parts = (out if pieces == 1 else program.scratch(pieces, a.columns)).pieces(1)
+    parts = (out if pieces == 1 else program.scratch(pieces, a.columns, program.real)).pieces(1)
     _launch(
         program,
         "Squares",

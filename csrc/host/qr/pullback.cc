@@ -1,7 +1,6 @@
 // The pullback of QR, with one matrix in each lane.
-#pragma once
-
 #include "../blas/solve.h"
+#include "../common/entry.h"
 
 namespace {
 
@@ -72,3 +71,5 @@ struct Pullback {
 };
 
 }  // namespace
+
+DIFFQR_HOST_KERNEL(pullback, Pullback)

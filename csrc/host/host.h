@@ -9,12 +9,6 @@ namespace diffqr::host {
 // A step's function. `threads` is the most that it may use; 0 leaves that to the environment.
 using Function = void (*)(const void* arguments, const void* grid, int threads);
 
-// Each returns null for an unknown op. `dtype` counts float32, float64, complex64, complex128.
-Function find_scalar(const char* op, int dtype);
-Function find_baseline(const char* op, int dtype);
-Function find_avx2(const char* op, int dtype);
-Function find_avx512(const char* op, int dtype);
-
 // Asks for huge pages under a large result. A framework's fresh memory is otherwise faulted in
 // 4 KiB at a time, which can take longer than the kernel.
 void expect_writes(void* data, size_t bytes);

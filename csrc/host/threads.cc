@@ -20,6 +20,7 @@ namespace {
 
 // Work enough to outweigh a thread's start several times.
 constexpr double kCostOfThread = 3e5;
+constexpr size_t kStackLines = 128;
 
 int default_threads() {
   const char* chosen = std::getenv("OMP_NUM_THREADS");
@@ -72,6 +73,11 @@ void for_each_group(void (*work)(const void*, int64_t, void*), const void* argum
   const double useful = std::min<double>(count, cost / kCostOfThread);
   threads = useful < 2 ? 1 : std::min<double>(useful, threads > 0 ? threads : default_threads());
   const size_t lines = scratch_bytes / sizeof(Line) + 1;
+  if (threads == 1 && lines <= kStackLines) {  // a tiny call, of which the heap would be a part
+    Line scratch[kStackLines];
+    for (int64_t i = 0; i < count; ++i) work(arguments, i, scratch);
+    return;
+  }
   const std::unique_ptr<Line[]> scratch(new Line[lines * threads]);
 
   // Each thread starts on a share of its own, so that two seldom fault on the same huge page, which

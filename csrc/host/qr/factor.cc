@@ -3,9 +3,7 @@
 // In    a    (m, n)
 // Out   q    (m, p), r  (p, n), h  (m, n) as LAPACK's geqrf, tau  (1, k); each optional
 // Columns are scaled as in the CUDA kernel (householder.cuh), so nothing branches on a value.
-#pragma once
-
-#include "../common/lanes.h"
+#include "../common/entry.h"
 
 namespace {
 
@@ -130,3 +128,5 @@ struct Factor {
 };
 
 }  // namespace
+
+DIFFQR_HOST_KERNEL(factor, Factor)

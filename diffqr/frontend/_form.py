@@ -130,7 +130,7 @@ def on_whole_matrices(
 ) -> Array:
     """The one result of `Backend.locally`, for a function that runs no op."""
     backend = backend_of(x).for_call(name, ("the base array",), [x])
-    return backend.locally(function, (x,), (shape,), arguments, "never")[0]
+    return backend.locally(function, (x,), [(shape, "working")], arguments, "never")[0]
 
 
 def _diagonal(scope: Scope, x: Array) -> Arrays:

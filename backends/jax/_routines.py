@@ -1,0 +1,37 @@
+"""JAX's own dense routines, kept at full precision."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from diffqr.ops import Array, Arrays
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def _qr(x: Array, mode: str) -> Arrays:
+    factors = jnp.linalg.qr(x, mode=mode)
+    return (factors,) if mode == "r" else tuple(factors)
+
+
+def _geqrf(x: Array) -> Arrays:
+    transposed, tau = jnp.linalg.qr(x, mode="raw")
+    return transposed.mT, tau
+
+
+def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
+    return jax.lax.linalg.triangular_solve(
+        t, b, left_side=True, lower=not upper, unit_diagonal=unit_diagonal
+    )
+
+
+ROUTINES: dict[str, Callable[..., Any]] = {
+    "geqrf": _geqrf,
+    "matmul": _matmul,
+    "qr": _qr,
+    "solve_triangular": _solve_triangular,
+}

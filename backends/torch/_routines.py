@@ -1,0 +1,81 @@
+"""torch's own dense routines, kept at full precision."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffqr.ops import Arrays
+
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+_MATMUL_SETTINGS: dict[str, Any] = {
+    "cuda": torch.backends.cuda.matmul,
+    "cpu": torch.backends.mkldnn.matmul,  # type: ignore[attr-defined]
+}
+
+
+_linalg_lock, _linalg_loaded = threading.Lock(), threading.Event()
+
+
+def _linalg(routine: Callable[..., Any], x: Tensor, *args: Any, **options: Any) -> Any:
+    """Call a routine. The first on CUDA loads a library, and fails if two do so at once."""
+    if not x.is_cuda or _linalg_loaded.is_set() or type(x) is not Tensor:
+        return routine(x, *args, **options)
+    with _linalg_lock:
+        result = routine(x, *args, **options)
+        _linalg_loaded.set()
+    return result
+
+
+def _exact_dtype(x: Tensor) -> torch.dtype:
+    """A dtype in which BLAS keeps the precision of `x`.
+
+    The TF32 and bfloat16 settings belong to the whole process, so they are avoided, not changed.
+    """
+    settings = _MATMUL_SETTINGS.get(x.device.type)
+    if settings is None or settings.fp32_precision in ("none", "ieee"):
+        return x.dtype
+    return _WIDER.get(x.dtype, x.dtype)
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    device, dtype = a.device.type, _exact_dtype(a)
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            return _matmul(a, b)
+    return (a.to(dtype) @ b.to(dtype)).to(a.dtype)
+
+
+def _qr(x: Tensor, mode: str) -> Arrays:
+    q, r = _linalg(torch.linalg.qr, x, mode=mode)
+    return (r,) if mode == "r" else (q, r)
+
+
+def _geqrf(x: Tensor) -> Arrays:
+    return tuple(_linalg(torch.geqrf, x))
+
+
+def _substitute(t: Tensor, b: Tensor, **options: bool) -> Tensor:
+    dtype = _exact_dtype(t)
+    return _linalg(torch.linalg.solve_triangular, t.to(dtype), b.to(dtype), **options).to(t.dtype)
+
+
+def _solve_triangular(t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
+    return _substitute(t, b, upper=upper, left=True, unitriangular=unit_diagonal)
+
+
+def _solve_from_right(t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
+    if b.is_cpu and b.stride(-1) == 1:  # BLAS then takes its transpose as it lies
+        return NotImplemented
+    return _substitute(t, b, upper=upper, left=False, unitriangular=unit_diagonal)
+
+
+ROUTINES: dict[str, Callable[..., Any]] = {
+    "geqrf": _geqrf,
+    "matmul": _matmul,
+    "qr": _qr,
+    "solve_from_right": _solve_from_right,
+    "solve_triangular": _solve_triangular,
+}

@@ -1,0 +1,34 @@
+"""The way from a public function to its op."""
+
+from collections.abc import Callable
+
+from diffqr import core
+from diffqr.backends import current_route, find_backend
+from diffqr.frontend.checks._operands import Operands, in_the_name_of
+from diffqr.ops import Arrays, Op, Options
+
+
+def call(
+    function: str,
+    op: Op,
+    values: Arrays,
+    options: Options = (),
+    *,
+    remedy: str = "",
+    apply: Callable[[Operands, Op, Options], Arrays] | None = None,
+) -> Arrays:
+    """The results of `op` for what the user passed to `function`, under the op's own names.
+
+    Arrays that the core takes as they are need no check and no conversion, which would cost more
+    than a small kernel. For all others, `apply` may take the place of `Operands.apply`.
+    """
+    backend = find_backend(values[0])
+    try:
+        if backend is not None and (
+            outputs := backend.launch(op, values, options, current_route())
+        ):
+            return outputs
+    except core.CoreUnavailable as error:
+        raise in_the_name_of(function, error) from None
+    operands = Operands(function, tuple([spec.name for spec in op.inputs]), values, op.inputs)
+    return operands.apply(op, options, remedy) if apply is None else apply(operands, op, options)

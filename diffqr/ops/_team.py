@@ -1,0 +1,78 @@
+"""Devices that share the rows of some matrices, over which an op's split forms are written once.
+
+A *tall* value has one block of rows on each device, and a *small* one is the same on all of them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from diffqr.ops._op import Op, SplitForm
+from diffqr.ops._scope import Scope
+from diffqr.ops._sharing import apply_broadcast
+from diffqr.ops._spec import Array, Arrays, Options
+
+Blocks: TypeAlias = Any
+"""A tall or small value, in whatever form the team keeps it."""
+
+
+class OnBlocks(NamedTuple):
+    """An op as a function for `Team.each`. It broadcasts the blocks itself."""
+
+    op: Op
+    options: Options
+
+    def __call__(self, scope: Scope, *blocks: Array) -> Arrays:
+        return apply_broadcast(scope, self.op, blocks, self.options)
+
+
+class Team(ABC):
+    """The devices that share the rows of some matrices, as the leaves of a tree.
+
+    Attributes
+    ----------
+    heights
+        The number of rows on each device, from the top of the matrices down.
+    fans
+        How many neighbours each level of the tree merges, from the leaves up.
+    """
+
+    heights: Sequence[int]
+    fans: Sequence[int]
+
+    @abstractmethod
+    def each(self, function: Callable[..., Arrays], count: int, *values: Blocks) -> Sequence[Any]:
+        """The `count` results of ``function(scope, *blocks)`` in each place. None stays None."""
+
+    @abstractmethod
+    def gather(self, level: int, value: Blocks, heights: Sequence[int]) -> Blocks:
+        """The blocks of each group of neighbours, one below the other, given all their heights."""
+
+    @abstractmethod
+    def scatter(self, level: int, value: Blocks, heights: Sequence[int]) -> Blocks:
+        """The inverse of `gather`."""
+
+    @abstractmethod
+    def sum(self, value: Blocks) -> Blocks:
+        """The sum of the blocks, as a small value."""
+
+    @abstractmethod
+    def spread(self, value: Blocks) -> Blocks:
+        """A small value, ready to meet tall ones. This and `sum` are each other's transposes."""
+
+    def call(self, op: Op, values: Sequence[Blocks], options: Options) -> Sequence[Blocks]:
+        """Run `op` in each place."""
+        return self.each(OnBlocks(op, options), len(op.outputs), *values)
+
+
+class _Sliced(NamedTuple):
+    axis: str
+
+    def __call__(self, team: Team, values: Sequence[Blocks], op: Op, options: Options) -> Any:
+        pairs = zip(values, op.axes(options), strict=False)
+        return team.call(op, [x if self.axis in a else team.spread(x) for x, a in pairs], options)
+
+
+def sliced_along(axis: str) -> SplitForm:
+    """The split form for an axis whose slices the op takes one by one."""
+    return SplitForm(axis, _Sliced(axis))
