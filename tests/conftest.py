@@ -1,10 +1,12 @@
 """The fixtures that run one test body on every library, device and route."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 import diffqr
+from tests.support.entries import FAMILIES
 from tests.support.libraries import LIBRARIES, load
 
 # Several workers, and three frameworks in each, share one GPU.
@@ -14,17 +16,33 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 # A small pool of CPU threads can hang JAX's batched LAPACK; see docs/limits.md.
 os.environ.setdefault("PJRT_NPROC", "16")
 
+WHEN = {"portable": "never", "core": "always", "auto": "auto"}
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
     config.addinivalue_line("markers", "libraries(*names): the values of the lib fixture")
-    config.addinivalue_line("markers", "routes(*names): 'portable' or 'core', for the lib fixture")
+    config.addinivalue_line("markers", "routes(*names): 'portable', 'core' or 'auto', for lib")
     config.addinivalue_line("markers", "costly: on a GPU, the lib fixture takes the core alone")
     config.addinivalue_line("markers", "engines(*names): where a test of sharding runs")
+    for family in FAMILIES:
+        config.addinivalue_line("markers", f"{family}: tests the functions of that family")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """A test in a folder or a module that is named for a family has that family's marker."""
+    tests = Path(__file__).parent
+    for item in items:
+        if item.path.is_relative_to(tests):
+            names = item.path.relative_to(tests).with_suffix("").parts
+            for family in {name.removeprefix("test_") for name in names} & set(FAMILIES):
+                item.add_marker(family)
 
 
 def pytest_generate_tests(metafunc):
-    if "lib" not in metafunc.fixturenames:
+    given = [marker.args[0] for marker in metafunc.definition.iter_markers("parametrize")]
+    if "lib" not in metafunc.fixturenames or any("lib" in n for n in given if type(n) is tuple):
         return
 
     def marked(name, default):
@@ -48,13 +66,16 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def lib(request):
-    """A library on one device, with the route set. On the CPU, the core is its emulator."""
+    """A library on one device, with the route set.
+
+    On the CPU, "core" is the emulator of the CUDA kernels, and "auto" takes the CPU's own.
+    """
     name, route = request.param
     library = load(name)
     if route == "core" and not library.on_gpu:
         from tests.support.emulator import install
 
         install()
-    library.uses_core = route == "core"
-    with library.context(), diffqr.use_core("always" if library.uses_core else "never"):
+    library.route, library.uses_core = route, route == "core"
+    with library.context(), diffqr.use_core(WHEN[route]):
         yield library

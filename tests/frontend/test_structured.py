@@ -19,6 +19,7 @@ from tests.support.references import (
     adjoint,
     assert_close,
     assert_matches_differences,
+    dense_triangle,
     gaussian,
     lapack_qr,
     numeric_gradient,
@@ -30,11 +31,6 @@ SHAPE = (2, 3, 3)
 
 def dense_diagonal(v):
     return v[..., None] * np.eye(v.shape[-1], dtype=v.dtype)
-
-
-def dense_triangle(a, upper, unit=False):
-    part = np.triu(a, int(unit)) if upper else np.tril(a, -int(unit))
-    return part + unit * np.eye(*a.shape[-2:], dtype=a.dtype)
 
 
 def triangular_step(upper, unit):
@@ -248,28 +244,6 @@ def test_a_diagonal_factors_into_the_diagonals_of_the_dense_factors(lib, positiv
     for y, dense in zip(factors, expected, strict=True):
         assert isinstance(y, Diagonal)
         np.testing.assert_allclose(values(lib, y), dense, rtol=1e-14)
-
-
-def calls(t, b):
-    """Every public function, on square matrices."""
-    q, r = diffqr.qr(t)
-    h, tau = diffqr.geqrf(t)
-    return [
-        *(q, r, h, tau, diffqr.qr(t, mode="r"), diffqr.qr(t, mode="complete").Q),
-        diffqr.householder_product(t, tau),
-        diffqr.apply_q(t, tau, b),
-        diffqr.qr_pullback(q, r, t, b),
-        *diffqr.qr_pushforward(q, r, b),
-    ]
-
-
-@pytest.mark.libraries("numpy", "torch")
-def test_every_function_takes_them_for_matrices(lib):
-    rng, x = np.random.default_rng(1), lib.asarray(triangle(SHAPE, "complex128"))
-    for _ in range(20):
-        t, b = random_nest(rng)[0](x), random_nest(rng)[0](x)
-        for actual, expected in zip(calls(t, b), calls(plain(t), plain(b)), strict=True):
-            assert_close(values(lib, actual), values(lib, expected), 1024)
 
 
 @pytest.mark.routes("portable")

@@ -1,0 +1,5 @@
+"""All that tests share. No test module imports another."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support.contract")

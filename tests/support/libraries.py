@@ -17,6 +17,7 @@ EAGER = ("numpy", "strict", "cupy", *TORCH)  # JAX compiles each new shape, whic
 
 class Library:
     on_gpu = False
+    route = "portable"
     uses_core = False
 
     def context(self):
@@ -42,7 +43,7 @@ class Library:
             if a is not None:
                 np.testing.assert_array_equal(self.to_numpy(x), a, "an input was changed")
         for y in as_tuple(results):
-            assert type(y) is type(inputs[0])
+            assert type(y) is type(inputs[0]) or (self.xp is np and isinstance(y, np.generic))
             assert y.device == inputs[0].device
         if isinstance(results, tuple):
             return tuple(self.to_numpy(y) for y in results)
@@ -63,10 +64,24 @@ class Library:
 
     @contextlib.contextmanager
     def expect_runs(self, count):
-        """The block runs `count` of the core's plans, or none on the portable route."""
+        """The block runs `count` of the core's plans, or some for None; portably it runs none."""
         before = core.run_count()
         yield
-        assert core.run_count() - before == (count if self.uses_core else 0)
+        runs = core.run_count() - before
+        if self.uses_core:
+            assert runs > 0 if count is None else runs == count, f"{runs} plans ran"
+        elif self.route == "portable":
+            assert runs == 0, f"{runs} plans ran"
+
+    def jit(self, f):
+        return f
+
+    def forward(self, f):
+        """The derivative of a real function of one real number, by forward mode."""
+        return lambda s: diffqr.jvp(f, (s,), (self.asarray(1.0),))[1]
+
+    def reverse(self, f):
+        return diffqr.grad(f)
 
 
 class Numpy(Library):
@@ -120,11 +135,7 @@ class Torch(Library):
 
         return outputs, pullback
 
-    def jit(self, f):
-        return f
-
     def forward(self, f):
-        """The derivative of a real function of one real number, by forward mode."""
         return lambda s: self.torch.func.jvp(f, (s,), (self.torch.ones_like(s),))[1]
 
     def reverse(self, f):
@@ -169,7 +180,9 @@ class Jax(Library):
         return outputs, conjugated
 
     def jit(self, f):
-        return self.jax.jit(f)
+        # Optimising the CPU's code would take far longer than running it.
+        quick = None if self.on_gpu else {"xla_backend_optimization_level": 0}
+        return self.jax.jit(f, compiler_options=quick)
 
     def forward(self, f):
         return lambda s: self.jax.jvp(f, (s,), (self.xp.ones_like(s),))[1]

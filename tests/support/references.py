@@ -38,6 +38,11 @@ def adjoint(a):
     return a.conj().mT
 
 
+def dense_triangle(a, upper, unit=False):
+    part = np.triu(a, int(unit)) if upper else np.tril(a, -int(unit))
+    return part + unit * np.eye(*a.shape[-2:], dtype=a.dtype)
+
+
 def lapack_qr(a, mode="reduced", positive=False):
     """The factors in double precision, as a tuple."""
     q, r = scipy.linalg.qr(widen(a), mode="full" if mode == "complete" else "economic")
@@ -46,6 +51,11 @@ def lapack_qr(a, mode="reduced", positive=False):
         signs[..., : min(a.shape[-2:])] = np.where(np.linalg.diagonal(r).real < 0, -1, 1)
         q, r = q * signs[..., None, :], r * signs[..., None]
     return (r,) if mode == "r" else (q, r)
+
+
+def lapack_geqrf(a):
+    transposed, tau = np.linalg.qr(a, mode="raw")
+    return transposed.mT, tau
 
 
 def difference(f, step=1e-6):

@@ -5,6 +5,7 @@ import pytest
 import scipy.linalg
 
 import diffqr
+from tests.support.libraries import AUTODIFF
 from tests.support.references import (
     PROBLEMS,
     adjoint,
@@ -167,3 +168,25 @@ def test_the_default_mask_spares_a_small_true_pivot_of_a_large_matrix(lib):
     overlap = q.T @ w
     expected = scipy.linalg.solve_triangular(r, (q @ np.tril(overlap - overlap.T, -1)).T).T
     assert np.linalg.norm(gradient - expected) <= 0.05 * np.linalg.norm(expected)
+
+
+@pytest.mark.costly
+@pytest.mark.libraries(*AUTODIFF)
+@pytest.mark.parametrize("positive", [False, True])
+def test_complete_q_rotates_rightly_where_reflectors_are_absent(lib, positive):
+    a = np.stack([np.eye(4)[:, :2], -np.eye(4)[:, :2], gaussian((4, 2)), gaussian((4, 2), seed=1)])
+    a[2, 1:, 0] = 0
+    # Without positive, LAPACK's signs jump at such input, but not in the extra columns.
+    w = gaussian((4, 4, 4), seed=2) * [positive, positive, 1, 1]
+    gradient = lib.qr_gradient(a, lambda q, r: (w, None), mode="complete", positive=positive)
+    expected = numeric_gradient(lambda a: np.vdot(w, lapack_qr(a, "complete", positive)[0]), a)
+    assert_matches_differences(gradient, expected)
+
+
+@pytest.mark.costly
+@pytest.mark.libraries(*AUTODIFF)
+def test_complete_gradient_is_finite_at_deficient_rank(lib):
+    a = np.stack([np.zeros((4, 2)), np.ones((4, 2)), np.eye(4)[::-1, :2], np.eye(4)[:, [1, 1]]])
+    w = gaussian((4, 4, 4))
+    gradient = lib.qr_gradient(a, lambda q, r: (w, None), mode="complete")
+    assert np.isfinite(gradient).all()

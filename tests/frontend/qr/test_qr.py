@@ -4,31 +4,13 @@ import numpy as np
 import pytest
 
 import diffqr
-from tests.support.libraries import as_tuple
 from tests.support.references import (
-    PROBLEMS,
     adjoint,
     assert_close,
     gaussian,
     lapack_qr,
-    problem_id,
     widen,
 )
-
-
-@pytest.mark.parametrize(
-    ("mode", "positive"), [("reduced", False), ("complete", True), ("r", True)], ids=str
-)
-@pytest.mark.parametrize(("shape", "dtype"), PROBLEMS, ids=problem_id)
-def test_factors_are_lapacks(lib, shape, dtype, mode, positive):
-    a = gaussian(shape, dtype)
-    with lib.expect_runs(1):
-        factors = as_tuple(lib.call(diffqr.qr, a, mode=mode, positive=positive))
-    for actual, expected in zip(factors, lapack_qr(a, mode, positive), strict=True):
-        assert actual.dtype == a.dtype
-        assert_close(actual, expected)
-    assert not np.tril(factors[-1], -1).any()
-    assert not np.linalg.diagonal(factors[-1]).imag.any()
 
 
 @pytest.mark.libraries("numpy", "strict", "torch", "torch-cuda")
@@ -97,13 +79,3 @@ def test_a_non_finite_matrix_spoils_only_itself(lib, poison):
     for actual, expected in zip((q[1], r[1]), lapack_qr(a[1]), strict=True):
         assert_close(actual, expected)
     assert_close(lib.qr_gradient(a, lambda q, r: (None, 2 * r))[1], 2 * a[1])
-
-
-@pytest.mark.parametrize("shape", [(0, 4, 2), (2, 3, 0), (0, 3)], ids=problem_id)
-def test_empty_input_has_empty_factors_and_gradient(lib, shape):
-    a = np.zeros(shape)
-    for mode in ("reduced", "complete", "r"):
-        factors = as_tuple(lib.call(diffqr.qr, a, mode=mode))
-        for actual, expected in zip(factors, as_tuple(np.linalg.qr(a, mode=mode)), strict=True):
-            np.testing.assert_array_equal(actual, expected, strict=True)
-    assert lib.qr_gradient(a, lambda q, r: (q, r), mode="complete").shape == shape

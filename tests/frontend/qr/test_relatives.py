@@ -5,34 +5,11 @@ import pytest
 import scipy.linalg
 
 import diffqr
-from tests.support.libraries import EAGER
+from tests.support.libraries import EAGER, TORCH
 from tests.support.references import adjoint, assert_close, gaussian, lapack_qr, widen
 
 pytestmark = pytest.mark.costly
 PROBLEMS = [((2, 5, 3), "float32"), ((3, 6), "complex128")]
-
-
-def scipy_factors(name, a, mode):
-    if name == "lq":
-        return tuple(map(adjoint, lapack_qr(adjoint(a), mode)[::-1]))
-    if name == "ql":
-        return tuple(map(adjoint, scipy_factors("rq", adjoint(a), mode)[::-1]))
-    return scipy.linalg.rq(widen(a), mode="full" if mode == "complete" else "economic")
-
-
-@pytest.mark.parametrize(("shape", "dtype"), PROBLEMS, ids=str)
-@pytest.mark.parametrize("name", ["lq", "rq", "ql"])
-def test_relatives_have_lapacks_factors(lib, name, shape, dtype):
-    a, function = gaussian(shape, dtype), getattr(diffqr, name)
-    with lib.expect_runs(1):
-        factors = lib.call(function, a, mode="complete")
-    for factor, expected in zip(factors, scipy_factors(name, a, "complete"), strict=True):
-        assert_close(factor, expected)
-        assert min(factor.strides) > 0
-    triangle = lib.call(function, a, mode=name.strip("q"), positive=True)
-    assert_close(np.abs(triangle), np.abs(scipy_factors(name, a, "reduced")[name == "ql"]))
-    corner = triangle if name == "lq" else triangle[..., ::-1, ::-1]
-    assert (np.linalg.diagonal(corner).real > 0).all()
 
 
 @pytest.mark.parametrize(("shape", "dtype"), PROBLEMS, ids=str)
@@ -116,20 +93,6 @@ def test_many_equal_separate_calls(lib, mode, calls):
     assert diffqr.qr_many([]) == []
 
 
-@pytest.mark.parametrize("shape", [(0, 3, 2), (2, 0, 3), (2, 3, 0)], ids=str)
-@pytest.mark.libraries(*EAGER)
-def test_empty_input(lib, shape):
-    a, (batch, m, n), k = np.zeros(shape, "float32"), shape, min(shape[1:])
-    for function in diffqr.rq, diffqr.qr_pivoted:
-        results = lib.call(function, a)
-        assert [y.shape for y in results[:2]] == [(batch, m, k), (batch, k, n)]
-    assert results[2].tolist() == [list(range(n))] * batch
-    _, (q, r) = diffqr.qr_many(
-        [lib.asarray(np.float32([[1]])), lib.asarray(np.ones((m, n), "float32"))]
-    )
-    assert (q.shape, r.shape) == ((m, k), (k, n))
-
-
 @pytest.mark.libraries("torch")
 @pytest.mark.routes("portable")
 def test_half_precision_leaves_indices_exact(lib):
@@ -140,63 +103,44 @@ def test_half_precision_leaves_indices_exact(lib):
     assert solution.dtype == residuals.dtype == x.dtype and rank.dtype == p.dtype
 
 
-@pytest.mark.libraries("numpy", "torch")
-def test_structured_operands_stand_for_their_matrices(lib):
-    a, b = (lib.asarray(gaussian((4, 4), "complex128", seed)) for seed in (0, 1))
-    diagonal, upper = diffqr.Diagonal(a[0]), diffqr.Triangular(a, upper=True)
-    calls = [diffqr.lq, diffqr.rq, diffqr.ql, diffqr.qr_pivoted, diffqr.slogdet]
-    calls += [
-        lambda x: diffqr.lstsq(x, b, damp=1),
-        lambda x: [diffqr.solve(x, b)],
-        lambda x: diffqr.qr_many([x, b])[0],
-        lambda x: diffqr.qr_update(b, x, x, b),
-        lambda x: diffqr.qr_delete(x, b, 1),
-        lambda x: diffqr.qr_insert(None, upper, x, 0)[1:],
-    ]
-    for x in diagonal, upper.H, diffqr.Adjoint(a):
-        for call in calls:
-            for y, expected in zip(call(x), call(x.to_dense()), strict=True):
-                y = y.to_dense() if isinstance(y, diffqr.Diagonal) else y
-                np.testing.assert_allclose(lib.to_numpy(y), lib.to_numpy(expected), atol=1e-12)
-    for call in *calls[:3], calls[7]:
-        assert all(isinstance(y, diffqr.Diagonal) for y in call(diagonal))
-
-
-Q, R = np.eye(4, 3), np.eye(3)
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: diffqr.lq(R, mode="r"), "lq: mode must be 'reduced', 'complete' or 'l'"),
-        (lambda: diffqr.rq(R[0]), r"rq: x must have shape \(..., m, n\)"),
-        (lambda: diffqr.qr_pivoted(np.broadcast_to(np.float32(0), (1, 2**25))), "2.24 columns"),
-        (lambda: diffqr.qr_many([R, R[0]]), r"qr_many: xs\[1\] must have shape"),
-        (lambda: diffqr.qr_update(Q, R, R, R), "qr_update: u and v must be"),
-        (lambda: diffqr.qr_insert(Q, R, R, 5), "from 0 to 4 on an axis of 4, got 5"),
-        (lambda: diffqr.qr_insert(Q, R, R, 1.0), "index must be an integer"),
-        (lambda: diffqr.qr_insert(Q, R, R, 0, which="col"), r"u must be \(..., m, j\)"),
-        (lambda: diffqr.qr_insert(None, R, R, 0, which="col"), "columns needs q"),
-        (lambda: diffqr.qr_insert(None, R, Q.T, 0), r"u must be \(..., j, n\)"),
-        (lambda: diffqr.qr_delete(Q, R, 3, count=2), "from 0 to 2 on an axis of 4"),
-        (lambda: diffqr.qr_delete(Q, R, 0, count=-1), "count must be from 0 to 4"),
-        (lambda: diffqr.qr_delete(R, Q, 0), "qr_delete: q and r must be"),
-        (lambda: diffqr.solve(Q, Q), "a must be square.*use lstsq"),
-        (lambda: diffqr.solve(diffqr.Diagonal(R[0]), Q), "^solve: for a of shape"),
-        (lambda: diffqr.slogdet(diffqr.Triangular(Q, upper=True)), "slogdet: x must be square"),
-        (lambda: diffqr.lstsq(Q, R), r"lstsq: .* b must be \(..., m, l\)"),
-        (lambda: diffqr.lstsq(R, R, damp=-1), "damp must be an array or a finite number"),
-        (lambda: diffqr.slogdet(Q), "slogdet: x must be square"),
-    ],
-)
-def test_bad_input_gets_a_clear_error(call, message):
-    with pytest.raises(ValueError, match=message):
-        call()
-
-
-@pytest.mark.parametrize("xs", [{"a": R}, 3])
+@pytest.mark.parametrize("xs", [{"a": np.eye(3)}, 3])
 def test_many_takes_only_a_series_of_arrays(xs):
     with pytest.raises(ValueError, match=r"got one matrix. Pass \[xs\]"):
         diffqr.qr_many(np.eye(3))
+    with pytest.raises(ValueError, match=r"qr_many: xs\[1\] must have shape"):
+        diffqr.qr_many([np.eye(3), np.ones(3)])
     with pytest.raises(TypeError, match="qr_many: xs must be a list of arrays"):
         diffqr.qr_many(xs)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0)], ids=str)
+@pytest.mark.libraries(*EAGER)
+def test_many_takes_an_empty_matrix_beside_others(lib, shape):
+    _, (q, r) = diffqr.qr_many([lib.asarray(np.ones(s, "float32")) for s in ((1, 1), shape)])
+    assert (q.shape, r.shape) == ((shape[0], 0), (0, shape[1]))
+
+
+@pytest.mark.libraries("numpy")
+@pytest.mark.routes("portable")
+def test_many_takes_traced_and_plain_arrays_together(lib):
+    def loss(x):
+        return (diffqr.qr_many([np.eye(3), x], mode="r")[1] ** 2).sum()
+
+    assert_close(diffqr.grad(loss)(np.ones((4, 2))), np.full((4, 2), 2))
+
+
+@pytest.mark.libraries(*TORCH)
+def test_a_filter_that_starts_from_zero_has_exact_gradients(lib):
+    def information(u):
+        r = lib.asarray(np.zeros((3, 3), "complex128"))
+        for row in u:
+            r = diffqr.qr_insert(None, r, row, 0).R
+        return (r.conj() * r).sum().real
+
+    u = gaussian((4, 3), "complex128")
+    assert_close(lib.to_numpy(lib.reverse(information)(lib.asarray(u))), 2 * u)
+
+
+def test_single_precision_refuses_more_columns_than_it_can_count():
+    with pytest.raises(ValueError, match=r"qr_pivoted: .*2\^24 columns"):
+        diffqr.qr_pivoted(np.broadcast_to(np.float32(0), (1, 2**25)))

@@ -5,8 +5,15 @@ import pytest
 import scipy.linalg
 
 import diffqr
-from tests.support.libraries import EAGER
-from tests.support.references import adjoint, assert_close, gaussian, triangle, widen
+from tests.support.libraries import AUTODIFF, EAGER
+from tests.support.references import (
+    adjoint,
+    assert_close,
+    gaussian,
+    numeric_gradient,
+    triangle,
+    widen,
+)
 
 pytestmark = pytest.mark.costly
 
@@ -114,16 +121,6 @@ def test_an_ill_conditioned_polynomial_fit_is_as_good_as_householders(lib):
     assert rank == 5 and np.abs(x - 1).max() <= 30 * plain
 
 
-@pytest.mark.parametrize("shape", [(0, 3, 2, 1), (2, 0, 3, 1), (2, 3, 0, 1), (2, 3, 2, 0)], ids=str)
-@pytest.mark.libraries(*EAGER)
-def test_empty_systems(lib, shape):
-    batch, m, n, count = shape
-    a, b = gaussian((batch, m, n), "float32"), np.ones((batch, m, count), "float32")
-    x, residuals, rank = lib.call(diffqr.lstsq, a, b)
-    assert x.shape == (batch, n, count) and not x.any()
-    assert residuals.tolist() == [[m] * count] * batch and rank.tolist() == [min(m, n)] * batch
-
-
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_solve_and_slogdet_agree_with_lu(lib, dtype):
     a, b = triangle((4, 4, 4), dtype)[:, ::-1], gaussian((4, 3), dtype, seed=1)
@@ -164,3 +161,40 @@ def test_a_coefficient_that_underflows_leaves_the_others_accurate(lib):
     b = (1e-20 * gaussian((6, 1), seed=1)).astype("float32")
     expected = np.linalg.lstsq(a / np.array([1, 1, 1e30]), b.astype("float64"))[0]
     np.testing.assert_allclose(lib.call(diffqr.lstsq, a, b)[0][:2], expected[:2], rtol=1e-5)
+
+
+@pytest.mark.libraries(*AUTODIFF)
+def test_lstsq_derivatives_hold_at_extreme_scales(lib):
+    a = np.stack([np.eye(5, 4), gaussian((5, 4)), gaussian((5, 4))[:, [0, 1, 2, 2]]])
+    b, da = gaussian((5, 1), seed=1), gaussian((3, 5, 5), seed=2) @ a  # which keeps the rank
+    expected = numeric_gradient(
+        lambda s: (np.linalg.pinv(a + s * da, rtol=1e-9) @ b).sum(), np.zeros(())
+    )
+
+    @lib.jit
+    def slopes(a, da, b, zero):
+        modes = lib.forward, lib.reverse
+        return [mode(lambda s: diffqr.lstsq(a + s * da, b)[0].sum())(zero) for mode in modes]
+
+    for a_scale, b_scale in (1e20, 1e20), (1e-20, 1e-20), (1e-20, 1):
+        arrays = a * a_scale, da * a_scale, b * b_scale, 0
+        found = slopes(*(lib.asarray(np.float32(x)) for x in arrays))
+        # The last pair's gradient in `a` is itself out of range.
+        for slope in found if a_scale == b_scale else found[:1]:
+            assert float(slope) * a_scale / b_scale == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.libraries("torch")
+@pytest.mark.routes("portable")
+def test_the_gradient_of_slogdet_is_exact_at_a_tiny_pivot(lib):
+    a = np.triu(triangle((3, 3)))
+    a[1, 1] = 1e-20
+    gradient = lib.reverse(lambda x: diffqr.slogdet(x).logabsdet)(lib.asarray(a))
+    assert_close(lib.to_numpy(gradient), np.linalg.inv(a).T)
+
+
+def test_a_structured_operand_that_does_not_fit_is_refused_in_the_callers_name():
+    with pytest.raises(ValueError, match=r"^solve: .*\(4, 3\)"):
+        diffqr.solve(diffqr.Diagonal(np.ones(3)), np.eye(4, 3))
+    with pytest.raises(ValueError, match=r"^slogdet: .*\(4, 3\)"):
+        diffqr.slogdet(diffqr.Triangular(np.eye(4, 3), upper=True))
