@@ -11,17 +11,15 @@ import scipy.linalg
 import diffqr
 from diffqr import core
 from diffqr.cli.bench.works.qr import _accuracy as gate
-from tests.core.qr.test_derived import reference_pullback, triangle
-from tests.core.qr.test_factor import assert_passes_gate
 from tests.support.libraries import as_tuple
-from tests.support.machines import (
-    DTYPES,
-    INSTRUCTION_SETS,
+from tests.support.machines import DTYPES, INSTRUCTION_SETS, assert_passes_gate, machine
+from tests.support.references import (
     adjoint,
-    assert_close,
+    assert_matrices_close,
     gaussian,
-    machine,
-    wide,
+    reference_pullback,
+    upper_triangle,
+    widen,
 )
 
 on_the_cpu = pytest.mark.libraries("numpy", "torch", "jax")
@@ -47,11 +45,11 @@ def test_small_matrices_run_both_passes_in_the_core(lib, shape, dtype):
         return gaussian(q.shape, dtype, 1), gaussian(r.shape, dtype, 2)
 
     (q, r), runs = counted(lambda: lib.call(diffqr.qr, a))
-    expected = np.linalg.qr(wide(a))
-    assert_close(q, expected.Q, 32)
-    assert_close(r, expected.R, 32)
+    expected = np.linalg.qr(widen(a))
+    assert_matrices_close(q, expected.Q, 32)
+    assert_matrices_close(r, expected.R, 32)
     gradient, more_runs = counted(lambda: lib.qr_gradient(a, cotangents))
-    assert_close(gradient, lib.qr_gradient(wide(a), cotangents), 64)
+    assert_matrices_close(gradient, lib.qr_gradient(widen(a), cotangents), 64)
     assert (runs, more_runs) == (1, 2)
 
 
@@ -61,7 +59,7 @@ def test_a_partly_broadcast_solve_runs_in_the_core(lib):
     t = np.triu(gaussian((3, 1, 5, 5), "float64")) + 4 * np.eye(5)
     b = gaussian((7, 5, 2), "float64")
     x, runs = counted(lambda: lib.call(diffqr.solve_triangular, t, b, upper=True))
-    assert_close(x, scipy.linalg.solve_triangular(t, b), 16)
+    assert_matrices_close(x, scipy.linalg.solve_triangular(t, b), 16)
     assert runs == 1
 
 
@@ -71,7 +69,7 @@ def test_a_partly_broadcast_solve_runs_in_the_core(lib):
 def test_a_solver_without_a_kernel_uses_those_of_its_parts(lib, function):
     a, b = gaussian((70, 4, 4), "float64") + 4 * np.eye(4), gaussian((70, 4, 2), "float64", 1)
     results, runs = counted(lambda: lib.call(function, a, b))
-    assert_close(as_tuple(results)[0], np.linalg.solve(a, b), 256)
+    assert_matrices_close(as_tuple(results)[0], np.linalg.solve(a, b), 256)
     assert runs >= 2
 
 
@@ -90,7 +88,7 @@ def test_a_large_matrix_stays_with_lapack(lib, exponent):
     scale = 2.0**exponent
     a = gaussian((200, 150), "float64") + 20 * np.eye(200, 150)
     (q, r), runs = counted(lambda: lib.call(diffqr.qr, a * scale))
-    assert_close(q @ (r / scale), a, 32)
+    assert_matrices_close(q @ (r / scale), a, 32)
     assert runs == 0
 
 
@@ -110,7 +108,7 @@ def test_a_large_pullback_masks_dead_pivots_if_there_are_any(lib, dtype, deficie
 
     x_bar, runs = counted(lambda: lib.call(gradient, a, weight))
     live = np.arange(150) != (5 if deficient else -1)
-    assert_close(x_bar[:, live], weight[:, live], 512)
+    assert_matrices_close(x_bar[:, live], weight[:, live], 512)
     assert np.isfinite(x_bar).all() and runs == 0
 
 
@@ -122,11 +120,11 @@ def test_a_large_pullback_masks_dead_pivots_if_there_are_any(lib, dtype, deficie
 )
 def test_a_pullback_in_halves_follows_the_rule(lib, shape, dtype, dead):
     m, p, n = shape
-    q, r = np.linalg.qr(gaussian((m, p), dtype)).Q, triangle(1, p, n, dtype)[0]
+    q, r = np.linalg.qr(gaussian((m, p), dtype)).Q, upper_triangle(1, p, n, dtype)[0]
     r[dead, dead] = 0
     inputs = q, r, gaussian((m, p), dtype, 2), gaussian((p, n), dtype, 3)
     x_bar, _ = counted(lambda: lib.call(diffqr.qr_pullback, *inputs))
-    assert_close(x_bar, reference_pullback(*map(wide, inputs), 0), 32)
+    assert_matrices_close(x_bar, reference_pullback(*map(widen, inputs), 0), 32)
 
 
 @on_the_cpu
@@ -135,7 +133,7 @@ def test_a_pullback_in_halves_follows_the_rule(lib, shape, dtype, dead):
 def test_a_very_tall_matrix_is_factored_in_the_core(lib, mode):
     a = gaussian((50_001, 8), "float32")
     factors, runs = counted(lambda: lib.call(lambda x: diffqr.qr(x, mode=mode), a))
-    assert_close(as_tuple(factors)[-1], np.linalg.qr(wide(a), mode="r"), 16)
+    assert_matrices_close(as_tuple(factors)[-1], np.linalg.qr(widen(a), mode="r"), 16)
     assert runs == 1
     suits, limits = diffqr.ops.OPS["qr"].recipes["cpu"].suits, core.host_target().limits
     assert not suits(limits, "float32", [a.shape], mode="complete", positive=False)
@@ -150,7 +148,7 @@ def test_a_tall_matrix_is_pulled_back_in_the_core(lib, shape, dtype):
     q, r = np.linalg.qr(a)
     bars = weight @ adjoint(r), adjoint(q) @ weight  # of sum(Q R * weight)
     x_bar, runs = counted(lambda: lib.call(diffqr.qr_pullback, q, r, *bars))
-    assert_close(x_bar, weight, 16)
+    assert_matrices_close(x_bar, weight, 16)
     assert runs == 1
 
 
@@ -236,5 +234,5 @@ def test_an_exported_jax_program_needs_no_core(lib):
     x, f = lib.asarray(a), lib.jax.jit(lambda x: diffqr.qr(x).R)
     export = lib.jax.export.export(f, platforms=[lib.platform])
     r, runs = counted(lambda: lib.to_numpy(export(x).call(x)))
-    assert_close(r, np.linalg.qr(a).R, 64)
+    assert_matrices_close(r, np.linalg.qr(a).R, 64)
     assert runs == 0

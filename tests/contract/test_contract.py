@@ -6,8 +6,13 @@ import diffqr
 from tests.support.contract import cases
 from tests.support.entries import FAMILIES, entries_of
 
+
+def is_tuple(x):
+    return isinstance(x, type) and issubclass(x, tuple)
+
+
 WITHOUT_AN_ENTRY = {
-    "a class of results": ["LstsqResult", "QRResult"],
+    "a class of results": [name for name in diffqr.__all__ if is_tuple(getattr(diffqr, name))],
     "an operand, which every entry takes": ["Adjoint", "Diagonal", "Transpose", "Triangular"],
     "a transform of functions": ["grad", "jacobian", "jvp", "value_and_grad", "vjp"],
     "it computes nothing, and keeps any dtype": ["array_namespace", "from_dlpack", "stop_gradient"],

@@ -441,7 +441,7 @@ MISTAKES = [
     (lambda: Adjoint(EYE[0]), ValueError, "Adjoint: x must have shape"),
     (lambda: Triangular(EYE, upper=None), ValueError, "Triangular: upper must be"),
     (lambda: EYE @ Diagonal([1.0]), ValueError, r"matmul: .* got a \(2, 2\), b \(1, 1\)"),
-    (lambda: matmul(EYE, 2.0), ValueError, "matmul: a and b must each have an axis"),
+    (lambda: matmul(EYE, 2.0), ValueError, r"matmul: .* got a \(2, 2\), b \(\)"),
     (lambda: Diagonal(EYE) @ np.ones((3, 2, 2)), ValueError, "matmul: the batch axes"),
     (lambda: EYE + Diagonal([1.0]), ValueError, "add: a and b must be matrices of one shape"),
     (lambda: diffqr.solve_triangular(UPPER.T, EYE, upper=True), ValueError, "contradict"),

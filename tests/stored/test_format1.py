@@ -9,7 +9,7 @@ import pytest
 import diffqr
 
 torch = pytest.importorskip("torch")
-from tests.stored.write import describe, run  # noqa: E402
+from tests.support.stored import describe, run  # noqa: E402
 
 FOLDER = Path(__file__).parent / "format1"
 

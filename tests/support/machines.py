@@ -141,28 +141,6 @@ def cases(host=(), **shapes):
     ]
 
 
-def gaussian(shape, dtype, seed=0):
-    rng = np.random.default_rng(seed)
-    a = rng.standard_normal(shape)
-    return (a + 1j * rng.standard_normal(shape) if "complex" in dtype else a).astype(dtype)
-
-
-def wide(a):
-    return a if a is None else a.astype(np.result_type(a.dtype, np.float64))
-
-
-def adjoint(a):
-    return a.conj().mT
-
-
-def assert_close(actual, expected, eps_count):
-    """Each matrix is within that many eps of the expected one's largest entry."""
-    assert actual.shape == expected.shape
-    error = np.abs(actual - expected).max(axis=(-2, -1), initial=0)
-    size = np.abs(expected).max(axis=(-2, -1), initial=0)
-    assert np.all(error <= eps_count * np.finfo(actual.dtype).eps * size), error / size
-
-
 def assert_passes_gate(a, q, r, mode="reduced"):
     found = gate.errors(a, q, r)
     if max(found) > gate.FLOOR:

@@ -31,7 +31,7 @@ def triangle(shape, dtype="float64", seed=0):
 
 
 def widen(a):
-    return a.astype(np.result_type(a, np.float64))
+    return a if a is None else a.astype(np.result_type(a, np.float64))
 
 
 def adjoint(a):
@@ -41,6 +41,11 @@ def adjoint(a):
 def dense_triangle(a, upper, unit=False):
     part = np.triu(a, int(unit)) if upper else np.tril(a, -int(unit))
     return part + unit * np.eye(*a.shape[-2:], dtype=a.dtype)
+
+
+def upper_triangle(batch, m, n, dtype):
+    """Upper triangular and well conditioned."""
+    return np.triu(gaussian((batch, m, n), dtype, 1)) / max(m, 4) + np.eye(m, n, dtype=dtype)
 
 
 def lapack_qr(a, mode="reduced", positive=False):
@@ -56,6 +61,22 @@ def lapack_qr(a, mode="reduced", positive=False):
 def lapack_geqrf(a):
     transposed, tau = np.linalg.qr(a, mode="raw")
     return transposed.mT, tau
+
+
+def reference_pullback(q, r, q_bar, r_bar, rtol):
+    """The rule as it is written down, for one matrix."""
+    k = min(r.shape)
+    size = np.abs(r)
+    dead = [size[j, j] <= rtol * min(size[:, j].max(), size[j:, j:].max()) for j in range(k)]
+    m = r_bar @ adjoint(r) - adjoint(q) @ q_bar
+    skew = adjoint(m) - m
+    right = q @ (np.tril(skew, -1) + np.diag(np.diag(skew)) / 2)[:, :k]
+    if q.shape[0] > q.shape[1]:
+        right += q_bar - q @ (adjoint(q) @ q_bar)
+    r1 = np.where(np.logical_or.outer(dead, dead), np.eye(k), r[:k, :k])
+    x_bar = q @ r_bar
+    x_bar[:, :k] += adjoint(scipy.linalg.solve_triangular(r1, adjoint(np.where(dead, 0, right))))
+    return x_bar
 
 
 def difference(f, step=1e-6):
@@ -75,12 +96,24 @@ def numeric_gradient(loss, a):
     return gradient
 
 
-def assert_close(actual, expected, eps=64, *, floor=0.0):
-    """Equal shapes, and values within `eps` roundings (or `floor`) of the largest expected."""
+def assert_close(actual, expected, eps=64, *, floor=0.0, axes=None):
+    """Equal shapes, and values within `eps` roundings (or `floor`) of the largest expected.
+
+    The largest is taken along `axes`, by default all of them.
+    """
     expected = np.asarray(expected)
-    assert actual.shape == expected.shape
-    bound = max(eps * float(np.finfo(actual.dtype).eps), floor) * np.abs(expected).max(initial=0)
-    np.testing.assert_allclose(widen(actual), expected, rtol=0, atol=bound, equal_nan=False)
+    assert actual.shape == expected.shape, (actual.shape, expected.shape)
+    largest = np.abs(expected).max(axes, initial=0, where=np.isfinite(expected), keepdims=True)
+    bound = max(eps * float(np.finfo(actual.dtype).eps), floor) * widen(np.asarray(largest))
+    actual = widen(np.asarray(actual))
+    with np.errstate(invalid="ignore"):  # equal infinities agree
+        error = np.where(actual == expected, 0, np.abs(actual - expected))
+    assert np.all(error <= bound), f"off by up to {error.max()}, of {bound.max()} allowed"
+
+
+def assert_matrices_close(actual, expected, eps):
+    """Each matrix by itself."""
+    assert_close(actual, expected, eps, axes=(-2, -1))
 
 
 def assert_matches_differences(actual, expected):

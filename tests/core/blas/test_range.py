@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.machines import cases, gaussian, machine, wide
+from tests.support.machines import cases, machine
+from tests.support.references import gaussian, widen
 
 pytestmark = [
     pytest.mark.parametrize("dtype", ["float32", "complex64"]),
@@ -24,9 +25,9 @@ def check(name, a, b):
     """The same infs and NaNs as the exact sums have, and elsewhere the error of a few roundings."""
     (found,) = machine(name, a.dtype.name).run("matmul", [a, b], [(*a.shape[:-1], b.shape[-1])])
     with np.errstate(all="ignore"):
-        exact = np.einsum("bik,bkj->bij", wide(a), wide(b))  # a BLAS may make its own NaNs
+        exact = np.einsum("bik,bkj->bij", widen(a), widen(b))  # a BLAS may make its own NaNs
         rounded = exact.astype(a.dtype)
-        bound = 4 * FORMAT.eps * (np.abs(wide(a)) @ np.abs(wide(b))) + FORMAT.smallest_subnormal
+        bound = 4 * FORMAT.eps * (np.abs(widen(a)) @ np.abs(widen(b))) + FORMAT.smallest_subnormal
     for part in (np.real, np.imag)[: 1 + np.iscomplexobj(a)]:
         finite = np.isfinite(part(rounded))
         np.testing.assert_array_equal(part(found)[~finite], part(rounded)[~finite])

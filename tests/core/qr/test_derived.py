@@ -6,31 +6,18 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from tests.support.machines import DTYPES, adjoint, assert_close, cases, gaussian, machine, wide
+from tests.support.machines import DTYPES, cases, machine
+from tests.support.references import (
+    adjoint,
+    assert_matrices_close,
+    gaussian,
+    reference_pullback,
+    upper_triangle,
+    widen,
+)
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 BOTH = (False, True)
-
-
-def reference_pullback(q, r, q_bar, r_bar, rtol):
-    """The rule as it is written down, for one matrix."""
-    k = min(r.shape)
-    size = np.abs(r)
-    dead = [size[j, j] <= rtol * min(size[:, j].max(), size[j:, j:].max()) for j in range(k)]
-    m = r_bar @ adjoint(r) - adjoint(q) @ q_bar
-    skew = adjoint(m) - m
-    right = q @ (np.tril(skew, -1) + np.diag(np.diag(skew)) / 2)[:, :k]
-    if q.shape[0] > q.shape[1]:
-        right += q_bar - q @ (adjoint(q) @ q_bar)
-    r1 = np.where(np.logical_or.outer(dead, dead), np.eye(k), r[:k, :k])
-    x_bar = q @ r_bar
-    x_bar[:, :k] += adjoint(scipy.linalg.solve_triangular(r1, adjoint(np.where(dead, 0, right))))
-    return x_bar
-
-
-def triangle(batch, m, n, dtype):
-    """Upper triangular and well conditioned."""
-    return np.triu(gaussian((batch, m, n), dtype, 1)) / max(m, 4) + np.eye(m, n, dtype=dtype)
 
 
 # (m, p, n): square, tall, wide and complete, on chip; shared by teams; by blocks; then blocked.
@@ -56,8 +43,8 @@ def triangle(batch, m, n, dtype):
 )
 def test_pullback_follows_the_rule(name, shape, dtype):
     m, p, n = shape
-    q = np.linalg.qr(wide(gaussian((3, m, p), dtype))).Q.astype(dtype)
-    r = triangle(3, p, n, dtype)
+    q = np.linalg.qr(widen(gaussian((3, m, p), dtype))).Q.astype(dtype)
+    r = upper_triangle(3, p, n, dtype)
     r[1, 1, 1] = 1e-6  # dead
     r[2, :, 2] *= 1e-6  # small, but alive beside its own column
     r[2, 0, 0] = 0
@@ -65,9 +52,9 @@ def test_pullback_follows_the_rule(name, shape, dtype):
     for given in (True, True), (True, False), (False, True):
         inputs = [q, r, *(bar if on else None for bar, on in zip(bars, given, strict=True))]
         (x_bar,) = machine(name, dtype).run("qr_pullback", inputs, [(3, m, n)], rtol=1e-4)
-        dense = map(wide, (q, r, bars[0] * given[0], bars[1] * given[1]))
+        dense = map(widen, (q, r, bars[0] * given[0], bars[1] * given[1]))
         expected = np.stack([reference_pullback(*x, 1e-4) for x in zip(*dense, strict=True)])
-        assert_close(x_bar, expected, 16 + 2 * np.sqrt(m))
+        assert_matrices_close(x_bar, expected, 16 + 2 * np.sqrt(m))
 
 
 @pytest.mark.parametrize(
@@ -82,16 +69,16 @@ def test_pullback_follows_the_rule(name, shape, dtype):
 def test_solve_reads_only_its_triangle(name, shape, dtype):
     n, count = shape
     for upper, left, unit, flipped in itertools.product(BOTH, repeat=4):
-        t = triangle(2, n, n, dtype) * 1.5
+        t = upper_triangle(2, n, n, dtype) * 1.5
         t = t if upper else t.mT.copy()
         unread = np.tri(n, k=unit - 1, dtype=bool)
         stored = np.where(unread if upper else unread.T, np.nan, t).astype(dtype)
         b = gaussian((2, n, count) if left else (2, count, n), dtype)
         options = {"upper": upper, "left": left, "unit_diagonal": unit, "adjoint": flipped}
         (x,) = machine(name, dtype).run("solve_triangular", [stored, b], [b.shape], **options)
-        t = wide(np.where(unit * np.eye(n), 1, t))
+        t = widen(np.where(unit * np.eye(n), 1, t))
         inverse = np.linalg.inv(adjoint(t) if flipped else t)
-        assert_close(x, inverse @ b if left else b @ inverse, 16 + np.sqrt(n))
+        assert_matrices_close(x, inverse @ b if left else b @ inverse, 16 + np.sqrt(n))
 
 
 @pytest.mark.parametrize(
@@ -108,24 +95,24 @@ def test_reflectors_multiply_as_lapacks(name, shape, dtype):
     tau[1, 1:2] = 0
 
     def times_q(c, flipped):
-        c = wide(c).copy()
+        c = widen(c).copy()
         for j in range(k) if flipped else reversed(range(k)):
-            v = (np.tril(wide(h[:, :, j : j + 1]), -j - 1) + np.eye(m, 1, -j)).copy()
+            v = (np.tril(widen(h[:, :, j : j + 1]), -j - 1) + np.eye(m, 1, -j)).copy()
             c -= (tau.conj() if flipped else tau)[:, j, None, None] * v * (adjoint(v) @ c)
         return c
 
     run = machine(name, dtype).run
     (q,) = run("householder_product", [h, tau], [h.shape])
     c = gaussian((2, m, 6), dtype, 1)
-    assert_close(q @ c[:, :n], times_q(np.eye(m, n) @ c[:, :n], False), 32)
+    assert_matrices_close(q @ c[:, :n], times_q(np.eye(m, n) @ c[:, :n], False), 32)
     for flipped in BOTH:
         expected = times_q(c, flipped)
         (result,) = run("apply_q", [h, tau, c], [c.shape], left=True, adjoint=flipped)
-        assert_close(result, expected, 32)
+        assert_matrices_close(result, expected, 32)
         (result,) = run(
             "apply_q", [h, tau, adjoint(c)], [(2, 6, m)], left=False, adjoint=not flipped
         )
-        assert_close(result, adjoint(expected), 32)
+        assert_matrices_close(result, adjoint(expected), 32)
 
 
 @pytest.mark.parametrize(
@@ -139,9 +126,9 @@ def test_reflectors_multiply_as_lapacks(name, shape, dtype):
 def test_products_have_the_accuracy_of_their_dtype(name, shape, dtype):
     m, k, n = shape
     a, b = gaussian((2, m, k), dtype), gaussian((2, k, n), dtype, 1)
-    expected = wide(a) @ wide(b)
+    expected = widen(a) @ widen(b)
     for flip_a, flip_b in itertools.product(BOTH, BOTH):
         inputs = [adjoint(a).copy() if flip_a else a, adjoint(b).copy() if flip_b else b]
         options = {"adjoint_a": flip_a, "adjoint_b": flip_b}
         (product,) = machine(name, dtype).run("matmul", inputs, [(2, m, n)], **options)
-        assert_close(product, expected, 16)
+        assert_matrices_close(product, expected, 16)

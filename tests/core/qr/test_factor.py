@@ -9,17 +9,8 @@ import scipy.linalg
 
 from diffqr import core
 from diffqr.cli.bench.works.qr import _accuracy as gate
-from tests.support.machines import (
-    DTYPES,
-    Machine,
-    assert_close,
-    assert_passes_gate,
-    cases,
-    gaussian,
-    machine,
-    problem,
-    wide,
-)
+from tests.support.machines import DTYPES, Machine, assert_passes_gate, cases, machine, problem
+from tests.support.references import assert_matrices_close, gaussian, widen
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
 
@@ -38,7 +29,7 @@ EVERY_PATH = cases(
 
 
 def lapack_geqrf(a):
-    pairs = [scipy.linalg.qr(x, mode="raw")[0] for x in wide(a)]
+    pairs = [scipy.linalg.qr(x, mode="raw")[0] for x in widen(a)]
     return np.stack([h for h, _ in pairs]), np.stack([tau for _, tau in pairs])
 
 
@@ -61,7 +52,7 @@ def test_every_family_passes_the_gate(name, shape, dtype):
 )
 def test_identical_rows_pass_the_gate_in_blocked_plans(name, shape, dtype):
     """The batches are large enough for sums that are not split, and on the toy for cuBLAS."""
-    batch, m, n = shape
+    batch, _, n = shape
     a = np.broadcast_to(gaussian((batch, 1, n), dtype), shape)
     q, r = machine(name, dtype).qr(a)
     for i in range(20):
@@ -108,13 +99,13 @@ def test_reflectors_and_signs_are_lapacks(name, shape, dtype):
     a[2] = np.triu(a[2])  # no column has a tail, so real reflectors are absent
     expected, expected_tau = lapack_geqrf(a)
     k = min(shape)
-    tolerance = 16 * np.linalg.cond(wide(a[:2, :, :k])).max() + 4 * np.sqrt(k)
+    tolerance = 16 * np.linalg.cond(widen(a[:2, :, :k])).max() + 4 * np.sqrt(k)
     h, tau = machine(name, dtype).geqrf(a)
-    assert_close(np.triu(h), np.triu(expected), tolerance)
-    assert_close(np.tril(h, -1), np.tril(expected, -1), tolerance)
-    assert_close(tau[:, None], expected_tau[:, None], tolerance)
+    assert_matrices_close(np.triu(h), np.triu(expected), tolerance)
+    assert_matrices_close(np.tril(h, -1), np.tril(expected, -1), tolerance)
+    assert_matrices_close(tau[:, None], expected_tau[:, None], tolerance)
     (r,) = machine(name, dtype).qr(a, mode="r")
-    assert_close(r, np.triu(expected[:, :k]), tolerance)
+    assert_matrices_close(r, np.triu(expected[:, :k]), tolerance)
 
 
 @pytest.mark.parametrize(("name", "shape"), EVERY_PATH)
@@ -124,8 +115,8 @@ def test_positive_flips_signs_and_nothing_else(name, shape, dtype):
     q, r = machine(name, dtype).qr(a)
     signs = np.where(np.diagonal(r, 0, -2, -1).real < 0, -1, 1)
     flipped_q, flipped_r = machine(name, dtype).qr(a, positive=True)
-    assert_close(flipped_q, q * signs[:, None, :], 16)
-    assert_close(flipped_r, r * signs[:, :, None], 16)
+    assert_matrices_close(flipped_q, q * signs[:, None, :], 16)
+    assert_matrices_close(flipped_r, r * signs[:, :, None], 16)
 
 
 @pytest.mark.parametrize(

@@ -6,17 +6,8 @@ import scipy.linalg
 
 from diffqr import core
 from tests.support.emulator import HOPPER
-from tests.support.machines import (
-    adjoint,
-    assert_close,
-    cases,
-    cuda_program,
-    every_kernel,
-    gaussian,
-    machine,
-    typed,
-    wide,
-)
+from tests.support.machines import cases, cuda_program, every_kernel, machine, typed
+from tests.support.references import adjoint, assert_matrices_close, gaussian, widen
 
 pytestmark = pytest.mark.parametrize("dtype", ["float32", "complex128"])
 
@@ -50,11 +41,11 @@ def test_pivoting_follows_lapack(name, shape, dtype):
     a *= (2.0 ** np.random.default_rng(1).uniform(-2, 2, shape[-1])).astype(dtype)
     a[-1] *= 1e-30
     q, r, order = pivoted(name, a.conj(), conj=True)
-    expected = [scipy.linalg.qr(x, mode="economic", pivoting=True) for x in wide(a)]
+    expected = [scipy.linalg.qr(x, mode="economic", pivoting=True) for x in widen(a)]
     expected_q, expected_r, expected_order = map(np.stack, zip(*expected, strict=True))
     np.testing.assert_array_equal(order, expected_order)
-    assert_close(q, expected_q, 512)
-    assert_close(r, expected_r, 64)
+    assert_matrices_close(q, expected_q, 512)
+    assert_matrices_close(r, expected_r, 64)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +61,7 @@ def test_pivoting_takes_ties_low_rank_and_nan(name, shape, dtype):
     np.testing.assert_array_equal(np.sort(order), np.tile(np.arange(n), (4, 1)))
     for i in 0, 2:
         np.testing.assert_array_equal(order[i], scipy.linalg.qr(a[i], pivoting=True)[2])
-    assert_close(q[:3] @ r[:3], np.take_along_axis(a, order[:, None], -1)[:3], 16)
+    assert_matrices_close(q[:3] @ r[:3], np.take_along_axis(a, order[:, None], -1)[:3], 16)
     assert (np.linalg.diagonal(r[:3]).real >= 0).all() and np.isnan(r[3]).any()
     assert np.abs(r[1, 2:]).max() <= 16 * np.finfo(dtype).eps * r[1, 0, 0].real
 
@@ -96,10 +87,10 @@ def test_least_squares(name, shape, dtype):
     a, b = gaussian((batch, m, n), dtype), gaussian((batch, m, count), dtype, seed=1)
     for full_rank in True, False:
         x, residuals, rank = lstsq(name, a, b, full_rank)
-        expected = np.linalg.pinv(wide(a), rtol=1e-5) @ b
+        expected = np.linalg.pinv(widen(a), rtol=1e-5) @ b
         assert rank == [k if full_rank else k - 2] + [k] * (batch - 1)
-        assert_close(x, expected, 256)
-        misses = (np.abs(wide(a) @ x - b) ** 2).sum(axis=1)
+        assert_matrices_close(x, expected, 256)
+        misses = (np.abs(widen(a) @ x - b) ** 2).sum(axis=1)
         np.testing.assert_allclose(residuals, misses, atol=64 * m * np.finfo(dtype).eps)
         if m > n:
             a[0, :, :2] = a[0, :, 2:3] * [1, 2]
@@ -123,7 +114,7 @@ def test_a_right_hand_side_that_is_not_finite_spoils_no_other(name, shape, dtype
     for full_rank in True, False:
         x, residuals, rank = lstsq(name, a, spoilt, full_rank)
         clean = lstsq(name, a, b, full_rank)
-        assert_close(x[..., 1:], np.linalg.pinv(wide(a)) @ b[..., 1:], 256)
+        assert_matrices_close(x[..., 1:], np.linalg.pinv(widen(a)) @ b[..., 1:], 256)
         assert np.array_equal(residuals[:, 1:], clean[1][:, 1:]) and rank == clean[2]
         assert not np.isfinite(x[..., 0]).any() and not np.isfinite(residuals[:, 0]).any()
 
@@ -143,8 +134,8 @@ def test_new_rows_join_a_triangle(name, shape, dtype):
     unread = np.where(np.tri(n, k=-1, dtype=bool), np.nan, r)
     run = machine(name, dtype).run
     (result,) = run("qr_stacked", [unread, u], [r.shape], mode="r", positive=True)
-    stack = wide(np.concatenate([r, u], axis=1))
-    assert_close(result, adjoint(np.linalg.cholesky(adjoint(stack) @ stack)), 32)
+    stack = widen(np.concatenate([r, u], axis=1))
+    assert_matrices_close(result, adjoint(np.linalg.cholesky(adjoint(stack) @ stack)), 32)
     assert not np.tril(result, -1).any()
 
 

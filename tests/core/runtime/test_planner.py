@@ -15,16 +15,14 @@ from tests.support.emulator import HOPPER, Emulator
 from tests.support.machines import (
     DTYPES,
     Machine,
-    assert_close,
     assert_passes_gate,
     cuda_program,
     every_kernel,
-    gaussian,
     machine,
     problem,
     toy_limits,
-    wide,
 )
+from tests.support.references import assert_matrices_close, gaussian, widen
 
 CONSUMER = core.Limits(multiprocessors=46, shared_bytes=99 * 1024, cluster=1)
 
@@ -129,14 +127,14 @@ def test_a_matrix_in_slabs_gives_lapacks_factors(name, dtype, positive):
         gaussian((1, 401, 11) if name == "toy" else (1, 9001, 70), dtype),
     )
     assert program("qr", *a.shape, dtype, target.limits)[0].slabs > 1
-    q, r = np.linalg.qr(wide(a))
+    q, r = np.linalg.qr(widen(a))
     signs = np.sign(np.linalg.diagonal(r).real)[..., None] if positive else np.ones((1, 1, 1))
     found_q, found_r = frugal.qr(a, positive=positive)
     assert np.abs(found_q - q * signs.mT).max() <= 16 * np.finfo(dtype).eps  # of unit columns
-    assert_close(found_r, signs * r, 32)
+    assert_matrices_close(found_r, signs * r, 32)
     for x in gate.mixed_batch(np.random.default_rng(0), *a.shape[1:], dtype)[:, None]:
         assert_passes_gate(x, *frugal.qr(x, positive=positive))
-    assert_close(frugal.qr(a, mode="r", positive=positive)[0], signs * r, 32)
+    assert_matrices_close(frugal.qr(a, mode="r", positive=positive)[0], signs * r, 32)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])

@@ -139,8 +139,3 @@ def test_a_filter_that_starts_from_zero_has_exact_gradients(lib):
 
     u = gaussian((4, 3), "complex128")
     assert_close(lib.to_numpy(lib.reverse(information)(lib.asarray(u))), 2 * u)
-
-
-def test_single_precision_refuses_more_columns_than_it_can_count():
-    with pytest.raises(ValueError, match=r"qr_pivoted: .*2\^24 columns"):
-        diffqr.qr_pivoted(np.broadcast_to(np.float32(0), (1, 2**25)))

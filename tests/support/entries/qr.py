@@ -212,7 +212,7 @@ PUSHFORWARD = Entry(
     lambda random, m, n: factors(random, m, n) | {"dx": random(m, n)},
     TALL,
     textbook_pushforward,
-    runs=0,  # forward mode has no kernel
+    runs=None,
     empty=["n", "mn"],
     constrained=True,
     misfits=[Misfit([(5, 2), (2, 2), (2, 5)])],

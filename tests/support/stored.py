@@ -1,6 +1,6 @@
 """Writes the files that a release lets users store, with the results that it gives for them.
 
-Run it once for each stored format, with that release on the path: ``python write.py FOLDER``.
+Run it once for each stored format, with that release on the path: ``python stored.py FOLDER``.
 """
 
 import itertools
