@@ -108,9 +108,10 @@ std::shared_ptr<const Plan> find_plan(const Problem& problem) {
   return plans[problem] = plan;
 }
 
-template <typename Allocate>
-ffi::Error execute(std::string_view description, int device, void* stream,
-                   ffi::RemainingArgs inputs, ffi::RemainingRets outputs, Allocate allocate) {
+// Gives `use` the call's plan and the addresses of its buffers.
+template <typename Use>
+ffi::Error with_plan(std::string_view description, int device, ffi::RemainingArgs inputs,
+                     ffi::RemainingRets outputs, Use use) {
   try {
     std::vector<ffi::AnyBuffer> buffers;
     for (size_t i = 0; i < inputs.size(); ++i) buffers.push_back(*inputs.get<ffi::AnyBuffer>(i));
@@ -122,20 +123,36 @@ ffi::Error execute(std::string_view description, int device, void* stream,
       described.emplace_back(dtype_name(buffer), std::vector<int64_t>(shape.begin(), shape.end()));
       addresses.push_back(buffer.untyped_data());
     }
-    const auto plan = find_plan({std::string(description), device, std::move(described)});
-    if (plan->workspace > 0) {
-      addresses.push_back(allocate(plan->workspace));
-      if (!addresses.back()) {
-        return ffi::Error(ffi::ErrorCode::kResourceExhausted,
-                          "diffqr: out of memory for a workspace of " +
-                              std::to_string(plan->workspace) + " bytes");
-      }
-    }
-    plan->run(addresses, stream);
-    return ffi::Error::Success();
+    return use(*find_plan({std::string(description), device, std::move(described)}), addresses);
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string("diffqr: ") + error.what());
   }
+}
+
+template <typename Allocate>
+ffi::Error execute(std::string_view problem, int device, void* stream, ffi::RemainingArgs inputs,
+                   ffi::RemainingRets outputs, Allocate allocate) {
+  const auto run = [&](const Plan& plan, std::vector<void*>& addresses) {
+    if (plan.workspace > 0) {
+      addresses.push_back(allocate(plan.workspace));
+      if (!addresses.back()) {
+        return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                          "diffqr: out of memory for a workspace of " +
+                              std::to_string(plan.workspace) + " bytes");
+      }
+    }
+    plan.run(addresses, stream);
+    return ffi::Error::Success();
+  };
+  return with_plan(problem, device, inputs, outputs, run);
+}
+
+// Planning loads modules and cuBLAS, which can wait for a kernel of NCCL that is itself waiting for
+// this device. XLA runs this stage for every call of a program before it starts any of them.
+ffi::Error initialize_gpu(int32_t device, std::string_view problem, ffi::RemainingArgs inputs,
+                          ffi::RemainingRets outputs) {
+  return with_plan(problem, device, inputs, outputs,
+                   [](auto&&...) { return ffi::Error::Success(); });
 }
 
 // XLA's allocator is ordered with the compute stream, so scratch memory may go back at once.
@@ -154,6 +171,12 @@ ffi::Error on_host(std::string_view problem, ffi::RemainingArgs inputs,
   });
 }
 
+XLA_FFI_DEFINE_HANDLER(gpu_initializer, initialize_gpu,
+                       ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .Attr<std::string_view>("problem")
+                           .RemainingArgs()
+                           .RemainingRets());
 XLA_FFI_DEFINE_HANDLER(gpu_handler, on_gpu,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::PlatformStream<void*>>()
@@ -172,7 +195,10 @@ void define_ffi(nb::module_& module) {
   module.def("ffi_handler", [](bool gpu, nb::callable plan) {
     if (!gate) gate = new PythonGate;
     planner = plan.release().ptr();
-    return nb::capsule(reinterpret_cast<void*>(gpu ? gpu_handler : host_handler));
+    nb::dict stages;
+    stages["execute"] = nb::capsule(reinterpret_cast<void*>(gpu ? gpu_handler : host_handler));
+    if (gpu) stages["initialize"] = nb::capsule(reinterpret_cast<void*>(gpu_initializer));
+    return stages;
   });
   module.def("ffi_version", [] { return std::pair(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR); });
 }

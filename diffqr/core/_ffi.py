@@ -14,8 +14,8 @@ def ffi_version() -> tuple[int, int]:
     return launcher().ffi_version()
 
 
-def ffi_handler(platform: str, plan: Callable[[str, int, Buffers], Plan]) -> Any:
-    """The capsule to register with JAX, for "cuda" or "cpu".
+def ffi_handler(platform: str, plan: Callable[[str, int, Buffers], Plan]) -> dict[str, Any]:
+    """The capsules to register with JAX for "cuda" or "cpu", by the name of their stage.
 
     `plan` gets the call's `problem` attribute, its GPU or else -1, and its buffers.
     """

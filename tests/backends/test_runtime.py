@@ -143,3 +143,21 @@ def test_the_jax_call_after_running_out_of_memory_works(lib):
         diffqr.qr(column, mode="complete").Q.block_until_ready()
     a = gaussian((2, 5, 3))
     assert_close(lib.call(diffqr.qr, a)[1], lapack_qr(a)[1])
+
+
+@pytest.mark.libraries("jax-cuda")
+@pytest.mark.routes("core")
+def test_xla_gets_every_plan_of_a_program_before_it_runs_any(lib, monkeypatch):
+    from diffqr.backends.jax import _ffi
+
+    def recorded(*arguments):
+        runs.append(diffqr.core.run_count())
+        return find_plan(*arguments)
+
+    a = gaussian((13, 7, 5), "float32")  # a shape for which the handler has no plan yet
+    f = lib.jax.jit(lambda x: diffqr.qr(diffqr.qr(x).R).R).lower(lib.asarray(a)).compile()
+    find_plan, runs, before = _ffi.find_plan, [], diffqr.core.run_count()
+    monkeypatch.setattr(_ffi, "find_plan", recorded)
+    with lib.expect_runs(2):
+        assert_close(lib.to_numpy(f(lib.asarray(a))), lapack_qr(a)[1])
+    assert runs == [before, before]
