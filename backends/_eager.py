@@ -6,7 +6,7 @@ from typing import Any
 
 from diffqr import core
 from diffqr.backends._backend import Backend
-from diffqr.backends._prepare import choose_target, find_plan, inner_route
+from diffqr.backends._prepare import choose_target, do_without_core, find_plan, inner_route
 from diffqr.ops import Array, Arrays, Op, Options, Scope, Shape, lacking_axes, shapes_of
 
 _Layout = tuple[str, Shape, Shape | None]
@@ -94,7 +94,11 @@ class EagerBackend(Backend):
             layouts.append((self.dtype_name(dtype), shape, None))
         for make in makers:  # a problem too large for memory meets the library's own error
             make()
-        plan = find_plan(target, op, layouts, options)
+        try:
+            plan = find_plan(target, op, layouts, options)
+        except core.CoreUnavailable as error:
+            do_without_core(error, route)
+            return None
         if plan.workspace:
             makers.append(self.maker((plan.workspace,), self.dtype("uint8"), first))
         return core.Prepared(plan, tuple(makers), *self.context(first))

@@ -9,7 +9,7 @@ from diffqr import core
 from diffqr.ops import Op, Options, Shape
 
 _warned = threading.Lock()  # taken, and never released, by the one call that warns
-_unavailable: set[tuple[int, object]] = set()
+_unavailable: set[tuple[tuple[str, int], object]] = set()
 
 
 def _refusal(op: Op, cause: str) -> core.CoreUnavailable:
@@ -26,6 +26,15 @@ def refuse_core(op: Op, where: str, route: str) -> None:
     """Raise if `route` demands the core at a place that it does not serve."""
     if route == "always" and op.recipes:
         raise _refusal(op, f"the core does not run on {where}")
+
+
+def do_without_core(error: core.CoreUnavailable, route: str) -> None:
+    """Raise `error` if `route` demands the core. Otherwise warn, the first time in a process."""
+    if route == "always":
+        raise error
+    if _warned.acquire(blocking=False):
+        message = f"diffqr is taking its slower, portable route: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def choose_target(
@@ -48,7 +57,7 @@ def choose_target(
     if platform not in ("cuda", "cpu"):
         refuse_core(op, platform, route)
         return None
-    if route == "auto" and platform == "cuda" and (index, connect) in _unavailable:
+    if route == "auto" and (place, connect) in _unavailable:
         return None
     try:
         on_host = platform == "cpu" and route == "auto"
@@ -66,13 +75,8 @@ def choose_target(
         if connect is not None:
             connect(platform)
     except core.CoreUnavailable as error:
-        if route == "always":
-            raise
-        if platform == "cuda":
-            _unavailable.add((index, connect))
-            if _warned.acquire(blocking=False):
-                message = f"diffqr is taking its slower, portable route: {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        do_without_core(error, route)
+        _unavailable.add((place, connect))
         return None
     return target
 
@@ -97,7 +101,10 @@ def find_plan(
     operands: Sequence[tuple[str, Shape, Shape | None] | None],
     options: Options,
 ) -> core.Plan:
-    """The plan for inputs and outputs of these dtypes, shapes and strides; no strides is dense."""
+    """The plan for inputs and outputs of these dtypes, shapes and strides; no strides is dense.
+
+    Raises CoreUnavailable if one of its kernels does not compile or load.
+    """
     assert operands[0] is not None
     (working, first, _), layouts = operands[0], []
     for operand in operands:

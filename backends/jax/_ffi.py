@@ -46,6 +46,11 @@ def first_gpu() -> int:
         return 0
 
 
+@functools.cache
+def _check_compiler(target: core.Target) -> None:
+    target.check_compiler()
+
+
 def lower_to_core(
     ctx: Any,
     operands: Sequence[Any],
@@ -54,7 +59,15 @@ def lower_to_core(
     present: Sequence[bool],
     options: Options,
 ) -> Any:
-    """Emit the custom call. It holds no pointer, so the persistent cache can keep the program."""
+    """Emit the custom call. It holds no pointer, so the persistent cache can keep the program.
+
+    A compiled program cannot change its route, so this raises CoreUnavailable if it would.
+    """
+    if target.gpu:
+        _check_compiler(target)  # a batch that XLA splits may need other kernels than these
+        buffers = [(x.dtype.name, x.shape) for x in (*ctx.avals_in, *ctx.avals_out)]
+        if all(type(size) is int for _, shape in buffers for size in shape):
+            _plan_for(target, op, present, options, buffers)
     attributes = batch_attributes(ctx, op.batch_rank(ctx.avals_in[0].shape, options))
     problem = json.dumps([target.automatic, op.name, present, options])
     return jax.ffi.ffi_lowering(_TARGET, extra_attributes=attributes)(
@@ -69,6 +82,12 @@ def _plan(problem: str, device: int, buffers: core.Buffers) -> core.Plan:
         target = core.get_target("cuda", device)
     else:
         target = core.host_target() if automatic else core.get_target("cpu")
-    op, operands = OPS[name], [(dtype, tuple(shape), None) for dtype, shape in buffers]
+    return _plan_for(target, OPS[name], present, options, buffers)
+
+
+def _plan_for(
+    target: core.Target, op: Op, present: Sequence[bool], options: Options, buffers: core.Buffers
+) -> core.Plan:
+    operands = [(dtype, tuple(shape), None) for dtype, shape in buffers]
     mask = *present, *(True for _ in op.outputs)
     return find_plan(target, op, merge(mask, operands), tuple(options))

@@ -19,8 +19,9 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec as P
 from jax.sharding import auto_axes, use_abstract_mesh
 
+from diffqr import core
 from diffqr.backends._masks import merge, pick
-from diffqr.backends._prepare import choose_target, inner_route
+from diffqr.backends._prepare import choose_target, do_without_core, inner_route
 from diffqr.backends.jax._ffi import first_gpu, lower_to_core, register_handler
 from diffqr.backends.jax._internals import is_exporting
 from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape, apply_broadcast
@@ -233,7 +234,10 @@ def _lower_value(platform: str, ctx: Any, *operands: Any, step: Value) -> Any:
     place = platform, first_gpu() if platform == "cuda" else 0
     dtype, shapes = ctx.avals_in[0].dtype.name, merge(step.present, [x.shape for x in ctx.avals_in])
     if target := choose_target(op, dtype, shapes, step.options, place, route, register_handler):
-        return lower_to_core(ctx, operands, target, op, step.present, step.options)
+        try:
+            return lower_to_core(ctx, operands, target, op, step.present, step.options)
+        except core.CoreUnavailable as error:
+            do_without_core(error, route)
     scope = Scope(step.library, inner_route(route), may_branch=platform == "cpu")
     formula = functools.partial(step.portable, scope)
     return mlir.lower_fun(formula, multiple_results=True)(ctx, *operands)

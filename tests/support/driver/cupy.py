@@ -58,12 +58,15 @@ class ndarray(np.ndarray):
         return capsule
 
 
-def _on_device(function):
-    return lambda *arguments, **options: np.asarray(function(*arguments, **options)).view(ndarray)
+def asarray(a):
+    return a if isinstance(a, ndarray) else np.array(a).view(ndarray)
 
 
-asarray, empty = _on_device(np.array), _on_device(np.empty)
-linalg = SimpleNamespace(qr=_on_device(np.linalg.qr))  # for mode "r"
+def empty(shape, dtype):
+    return np.empty(shape, dtype).view(ndarray)
+
+
+linalg = np.linalg
 cuda = SimpleNamespace(
     Device=Device,
     get_current_stream=lambda: SimpleNamespace(ptr=0),
