@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state, take_current_trace
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import NamedSharding
 
 from diffqr.backends._backend import Backend
@@ -25,7 +25,7 @@ def _on_mesh(x: Array) -> bool:
 
 def _is_tracing() -> bool:
     state = get_opaque_trace_state()
-    with take_current_trace():  # which leaves plain evaluation in its place
+    with jax.core.eval_context():
         return state != get_opaque_trace_state()
 
 
