@@ -46,6 +46,10 @@ class Backend(Library):
         """The adapter for one call with these operands, which it may convert within the list."""
         return self
 
+    def is_compiling(self) -> bool:
+        """Whether a compiler is reading the Python code, in place of the interpreter."""
+        return False
+
     def dtype(self, name: str) -> Any:
         """The dtype object that arrays carry."""
         return getattr(self.xp, name)

@@ -8,8 +8,8 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from diffqr.autodiff import array_namespace, grad, jacobian, jvp, stop_gradient, value_and_grad, vjp
 from diffqr.frontend._config import register, show_config, use_core
-from diffqr.frontend._einsum import einsum
 from diffqr.frontend._exchange import from_dlpack
+from diffqr.frontend.einsum._einsum import einsum
 from diffqr.frontend.qr._many import qr_many
 from diffqr.frontend.qr._pivoted import PivotedQRResult, PivotedRResult, qr_pivoted
 from diffqr.frontend.qr._ql import LQResult, QLResult, RQResult, lq, ql, rq

@@ -45,6 +45,9 @@ class TorchBackend(EagerBackend):
     def __init__(self, name: str, xp: Any) -> None:
         super().__init__(name, xp, _admit, to_dlpack)
 
+    def is_compiling(self) -> bool:
+        return is_dynamo_compiling()
+
     def default_float(self, x: Tensor) -> torch.dtype:
         return torch.get_default_dtype()
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diffqr.frontend._einsum import einsum
+from diffqr.frontend.einsum._einsum import einsum
 from diffqr.frontend.qr._qr import qr
 
 

@@ -18,7 +18,7 @@ from diffqr.autodiff.tape._primitives import Join, Tabled
 from diffqr.autodiff.tape._views import Way, link
 from diffqr.backends import find_backend
 from diffqr.backends._backend import Backend
-from diffqr.frontend._einsum import einsum
+from diffqr.frontend.einsum._einsum import einsum
 from diffqr.frontend.qr._qr import qr
 
 Function = Callable[..., Any]
