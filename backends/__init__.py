@@ -49,7 +49,7 @@ def find_backend(x: object) -> Backend | None:
 def _load_backend(x: object) -> Backend | None:
     import array_api_compat as compat
 
-    if not hasattr(x, "dtype") or not compat.is_array_api_obj(x):
+    if isinstance(x, type) or not hasattr(x, "dtype") or not compat.is_array_api_obj(x):
         return None
     xp = compat.array_namespace(x)
     if compat.is_numpy_namespace(xp):

@@ -5,7 +5,7 @@ from typing import Any
 
 from diffqr.autodiff._engine import Engine
 from diffqr.autodiff._kinds import is_numpy_scalar
-from diffqr.autodiff._nests import flatten
+from diffqr.autodiff._webs import unravel
 from diffqr.backends import find_backend
 from diffqr.ops import Array
 
@@ -71,7 +71,7 @@ def array_namespace(*xs: Any) -> Any:
     >>> diffqr.grad(lambda a: xp.sum(xp.full((2, 3), a)))(1.5)
     array(6.)
     """
-    leaves = flatten(xs)[0]
+    leaves = xs if all([find_backend(x) is not None for x in xs]) else unravel(xs)[0]
     engine = find_engine(first_array(leaves))
     assert engine is not None
     for x in leaves:
@@ -97,8 +97,13 @@ def stop_gradient(x: Any, /) -> Any:
     >>> diffqr.grad(lambda x: x * diffqr.stop_gradient(x))(3.0)
     array(3.)
     """
-    leaves, layout = flatten(x)
-    pairs = [(find_backend(leaf), leaf) for leaf in leaves]
-    return layout.rebuild(
-        [y if backend is None else backend.stop_gradient(y) for backend, y in pairs]
-    )
+    leaves, web = unravel(x)
+    return web.rebuild([_constant(leaf) for leaf in leaves])
+
+
+def _constant(x: Any) -> Any:
+    backend = find_backend(x)
+    if backend is None:
+        return x
+    engine = None if backend.name in _WITHOUT_ENGINE else find_engine(x)
+    return (engine or backend).stop_gradient(x)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from diffqr.backends._backend import Backend
 from diffqr.ops import Array, Arrays
-
-if TYPE_CHECKING:
-    from diffqr.backends._backend import Backend
 
 Flat = Callable[..., tuple[Arrays, Arrays]]
 """A function of floating arrays, giving its floating outputs and its auxiliary arrays."""
@@ -19,17 +17,30 @@ Unary = Callable[[Any], Any]
 Pullback = Callable[[Arrays], Arrays]
 """From one cotangent per output, None for zero, to one per input, each dL/dRe + i dL/dIm."""
 
+Linear = Callable[[Arrays], Arrays]
+"""From one tangent per input to one per output."""
+
 
 class Engine(ABC):
     """Derivatives of flat functions, for the library of `backend` with its namespace `xp`."""
+
+    free_rows = 128
+    """So many rows of a Jacobian cost less in one batch than another run of the function."""
 
     def __init__(self, backend: Backend, xp: Any) -> None:
         self.backend = backend
         self.xp = xp
 
     @abstractmethod
-    def private(self, x: Array) -> Array:
-        """`x` for the function being differentiated, which may write to it."""
+    def private(self, x: Array, given: Any) -> Array:
+        """`x` for the function being differentiated, which may write to it.
+
+        `given` is what the caller passed for it.
+        """
+
+    def stop_gradient(self, x: Array) -> Array:
+        """The value of `x`, as a constant."""
+        return self.backend.stop_gradient(x)
 
     @abstractmethod
     def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
@@ -40,13 +51,17 @@ class Engine(ABC):
         """The outputs and their tangents."""
 
     @abstractmethod
-    def stack_map(self, f: Callable[[Array], Arrays], x: Array) -> Arrays:
-        """The results of `f` for each entry along the first axis of `x`, stacked."""
+    def stack_map(self, f: Callable[[Any], Arrays], count: int, chunk: int, like: Array) -> Arrays:
+        """``f(i)`` for each i below `count`, stacked. Up to `chunk` run at once, beside `like`."""
+
+    def pushforward(self, f: Flat, primals: Arrays, outputs: Arrays, pullback: Pullback) -> Linear:
+        """The tangents of `jvp`, for a function whose `vjp` has been taken."""
+        return lambda tangents: self.jvp(f, primals, tangents)[1]
 
     def gradient(self, f: Unary, x: Array, as_loss: Unary) -> tuple[Array, Array]:
         """The loss and its gradient, where `as_loss` makes a real scalar of what `f` returns."""
         (loss,), pullback, _ = self.vjp(
-            lambda x: ((as_loss(f(self.private(x))),), ()), (x,), once=True
+            lambda y: ((as_loss(f(self.private(y, x))),), ()), (x,), once=True
         )
         return loss, pullback((self.seed(loss),))[0]
 

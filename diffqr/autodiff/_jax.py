@@ -1,6 +1,7 @@
 """The transforms on JAX, by its own."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ def _conj(arrays: Arrays) -> Arrays:
 
 
 class JaxEngine(Engine):
-    def private(self, x: Array) -> Array:
+    def private(self, x: Array, given: Any) -> Array:
         return x
 
     def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
@@ -27,8 +28,9 @@ class JaxEngine(Engine):
     def jvp(self, f: Flat, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
         return jax.jvp(lambda *xs: f(*xs)[0], primals, tangents)
 
-    def stack_map(self, f: Callable[[Array], Arrays], x: Array) -> Arrays:
-        return jax.vmap(f)(x)
+    def stack_map(self, f: Callable[[Any], Arrays], count: int, chunk: int, like: Array) -> Arrays:
+        numbers = jnp.arange(count)
+        return jax.vmap(f)(numbers) if count <= chunk else jax.lax.map(f, numbers, batch_size=chunk)
 
 
 ENGINE = JaxEngine(BACKEND, with_own_functions(jnp))

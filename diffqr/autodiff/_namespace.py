@@ -12,6 +12,14 @@ class Namespace:
     def __init__(self, module: Any = None, /, **replaced: Any) -> None:
         vars(self).update({} if module is None else vars(module), **replaced)
 
+    # Like the module that it stands for, it is one object that copies share.
+
+    def __copy__(self) -> "Namespace":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Namespace":
+        return self
+
 
 def with_own_functions(module: Any, /, **replaced: Any) -> Any:
     """A framework's namespace, with diffqr's ``einsum`` and ``linalg.qr``."""

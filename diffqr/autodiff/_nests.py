@@ -1,57 +1,18 @@
-"""Nests of tuples, lists, dicts, dataclasses and structured operands, and their leaves."""
+"""Nests that are differentiated: trees of containers and structured operands, and their leaves."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from diffqr.autodiff._containers import open_container
 from diffqr.frontend._form import Form, apply_flags, backend_of, triangle
 from diffqr.frontend.structured import _classes as _structured
 from diffqr.frontend.structured._classes import Structured
 from diffqr.ops import Array
 
-
-def _is_dataclass(x: Any) -> bool:
-    return hasattr(type(x), "__dataclass_fields__") and not isinstance(x, Structured)
-
-
-def _items(x: Any) -> dict[Any, Any] | None:
-    """The children of a container by their keys, or None for any other object."""
-    if isinstance(x, (tuple, list)):
-        return dict(enumerate(x))
-    if isinstance(x, dict):
-        return dict(x)
-    if not _is_dataclass(x):
-        return None
-    names = [field.name for field in dataclasses.fields(x) if hasattr(x, field.name)]
-    return {name: getattr(x, name) for name in [*names, *getattr(x, "__dict__", ())]}
-
-
-def _builder(x: Any) -> Callable[[dict[Any, Any]], Any]:
-    """A function that makes a container like `x` from children, and does not hold `x`."""
-    kind: Any = type(x)
-    if kind is tuple or kind is list:
-        return lambda items: kind(items.values())
-    if isinstance(x, defaultdict):
-        factory = x.default_factory
-        return lambda items: kind(factory, items)
-    if isinstance(x, dict):
-        return kind
-    if isinstance(x, tuple) and hasattr(x, "_fields"):
-        return lambda items: kind(*items.values())
-    if isinstance(x, (tuple, list)):
-        return lambda items: kind(list(items.values()))
-
-    def build(items: dict[Any, Any]) -> Any:
-        # No constructor runs, since a gradient need not pass its checks.
-        new = object.__new__(kind)
-        for name, value in items.items():
-            object.__setattr__(new, name, value)
-        return new
-
-    return build
+MAX_DEPTH = 400
+"""Each level takes two of the 1,000 frames that Python allows."""
 
 
 def _varying_part(base: Array, form: Form) -> Array:
@@ -62,22 +23,38 @@ def _varying_part(base: Array, form: Form) -> Array:
     return xp.triu(base, k=offset) if form.structure == "upper" else xp.tril(base, k=-offset)
 
 
-class Layout:
+class Tree:
     """A nest without its leaves, which are appended to `leaves` as it is made.
 
-    With `densify`, a structured operand is taken for the plain array that it stands for.
+    With `densify`, a structured operand is taken for the plain array that it stands for. `what`
+    names the nest in errors.
     """
 
-    def __init__(self, nest: Any, leaves: list[Any], densify: bool) -> None:
+    def __init__(self, what: str, nest: Any, leaves: list[Any], densify: bool, depth: int) -> None:
         self.name = type(nest).__name__
         self.form: Form | None = None
-        self.children: dict[Any, Layout] | None = None
-        before, items = len(leaves), _items(nest)
-        if items is not None:
+        self.children: dict[Any, Tree] | None = None
+        before, opened = len(leaves), open_container(nest, caches=False, pytrees=True)
+        if opened is not None:
+            if depth > MAX_DEPTH:
+                raise ValueError(
+                    f"{what} must be a tree of at most {MAX_DEPTH} levels, got a {self.name} in a "
+                    "nest that is cyclic or deeper. Keep the links back to a parent in an argument "
+                    "that is not differentiated."
+                )
+            items, self.attributes, self.mould = opened
+            # An attribute that is another name for an entry follows that entry.
+            self.mirrors = {
+                name: key
+                for name, value in self.attributes.items()
+                for key, x in items.items()
+                if value is x and (name == key or name not in items)
+            }
+            for name in self.mirrors:
+                self.attributes[name] = None
+            self.children = {}
             for key, x in items.items():
-                items[key] = Layout(x, leaves, densify)
-            self.children = items
-            self.build = _builder(nest)
+                self.children[key] = Tree(what, x, leaves, densify, depth + 1)
         elif not isinstance(nest, Structured):
             leaves.append(nest)
         elif densify:
@@ -93,7 +70,11 @@ class Layout:
 
     def _rebuild(self, leaves: Iterator[Any], derivative: bool) -> Any:
         if self.children is not None:
-            return self.build({k: c._rebuild(leaves, derivative) for k, c in self.children.items()})
+            items = {}
+            for key, child in self.children.items():
+                items[key] = child._rebuild(leaves, derivative)
+            mirrored = {name: items[key] for name, key in self.mirrors.items()}
+            return self.mould.fill(self.mould.empty(), items, {**self.attributes, **mirrored})
         leaf, form = next(leaves), self.form
         if form is None or leaf is None:
             return leaf
@@ -108,7 +89,8 @@ class Layout:
         """
         if nest is None:
             return [None] * self.count
-        items = _items(nest)
+        opened = open_container(nest, caches=False, pytrees=True)
+        items = None if opened is None else opened[0]
         if self.children is None:
             if items is not None:
                 raise TypeError(f"{what} must be an array, got {type(nest).__name__}.")
@@ -119,11 +101,10 @@ class Layout:
                 f"{what} must be a {self.name} with the entries {list(self.children)}, "
                 f"got {type(nest).__name__}{keys}."
             )
-        return [
-            leaf
-            for key, child in self.children.items()
-            for leaf in child.match(f"{what}[{key!r}]", items[key], in_place=in_place)
-        ]
+        leaves = []
+        for key, child in self.children.items():
+            leaves += child.match(f"{what}[{key!r}]", items[key], in_place=in_place)
+        return leaves
 
     def _leaf(self, what: str, x: Any, in_place: bool) -> Any:
         form, given = self.form, x.form if isinstance(x, Structured) else None
@@ -140,7 +121,7 @@ class Layout:
         raise TypeError(f"{what} must be {expected}, got {given or type(x).__name__}.")
 
 
-def flatten(nest: Any, *, densify: bool = False) -> tuple[list[Any], Layout]:
+def flatten(nest: Any, what: str = "A nest", *, densify: bool = False) -> tuple[list[Any], Tree]:
     """The leaves of `nest`, and the rest of it."""
     leaves: list[Any] = []
-    return leaves, Layout(nest, leaves, densify)
+    return leaves, Tree(what, nest, leaves, densify, 0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffqr.autodiff import _creation
-from diffqr.autodiff._engine import Engine, Flat, Pullback
+from diffqr.autodiff._engine import Engine, Flat, Linear, Pullback
 from diffqr.autodiff._namespace import with_own_functions
 from diffqr.backends.torch import BACKEND
 from diffqr.ops import Arrays
@@ -52,8 +52,24 @@ def _dense(tensors: Arrays) -> Arrays:
     return tuple([x.resolve_conj().contiguous() for x in tensors])
 
 
+def _detached(x: Any) -> Any:
+    if type(x) in (tuple, list):
+        return type(x)(map(_detached, x))
+    return x.detach() if isinstance(x, Tensor) else x
+
+
+class _AsInReverse(torch.overrides.TorchFunctionMode):
+    """Has forward mode stop at ``torch.no_grad``, as reverse mode does."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.is_grad_enabled() and getattr(func, "__name__", "") != "__set__":
+            args, kwargs = _detached(args), {key: _detached(x) for key, x in kwargs.items()}
+        return func(*args, **kwargs)
+
+
 class TorchEngine(Engine):
-    def private(self, x: Tensor) -> Tensor:
+    def private(self, x: Tensor, given: Any) -> Tensor:
         return x.clone()
 
     def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
@@ -64,8 +80,16 @@ class TorchEngine(Engine):
         # A tangent takes the strides of its primal, which must therefore not overlap.
         return torch.func.jvp(lambda *xs: f(*xs)[0], _dense(primals), tangents)[:2]
 
-    def stack_map(self, f: Callable[[Tensor], Arrays], x: Tensor) -> Arrays:
-        return torch.func.vmap(f)(x)
+    def pushforward(self, f: Flat, primals: Arrays, outputs: Arrays, pullback: Pullback) -> Linear:
+        def as_in_reverse(*xs: Tensor) -> tuple[Arrays, Arrays]:
+            with torch.enable_grad(), _AsInReverse():
+                return f(*xs)
+
+        return super().pushforward(as_in_reverse, primals, outputs, pullback)
+
+    def stack_map(self, f: Callable[[Any], Arrays], count: int, chunk: int, like: Tensor) -> Arrays:
+        numbers = torch.arange(count, device=like.device)
+        return torch.func.vmap(f, chunk_size=None if count <= chunk else chunk)(numbers)
 
 
 ENGINE = TorchEngine(BACKEND, _XP)

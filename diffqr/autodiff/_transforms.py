@@ -1,12 +1,11 @@
 """The public transforms."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from diffqr.autodiff._arrays import find_engine
-from diffqr.autodiff._call import Call, describe
-from diffqr.autodiff._engine import Pullback
+from diffqr.autodiff._invocation import Invocation, describe
+from diffqr.autodiff._jacobian import blocks
 from diffqr.autodiff._kinds import Kind, dtype_kind
 from diffqr.backends._masks import merge
 from diffqr.frontend._form import backend_of
@@ -37,7 +36,7 @@ def _per_argnum(argnums: Argnums, results: tuple[Any, ...]) -> Any:
     return results[0] if isinstance(argnums, int) else results
 
 
-def _loss(call: Call, outputs: Arrays) -> Array:
+def _loss(call: Invocation, outputs: Arrays) -> Array:
     loss = call.outputs.value(outputs)
     if loss is not outputs[0] or loss.ndim or dtype_kind(loss.dtype) is not Kind.REAL:
         raise TypeError(
@@ -49,7 +48,7 @@ def _loss(call: Call, outputs: Arrays) -> Array:
 
 def _as_loss(function: str, f: Function, x: Array, result: Any) -> Array:
     """`_loss` of what a function of the one array `x` has returned."""
-    call = Call(function, f, (x,), {}, [0], like=None)
+    call = Invocation(function, f, (x,), {}, [0], like=None)
     return _loss(call, call.collect(result)[0])
 
 
@@ -67,7 +66,7 @@ def _value_and_grad(
                 # With no nest to take apart, the device starts sooner.
                 return engine.gradient(f, x, lambda result: _as_loss(function, f, x, result))
         positions = _positions(function, argnums, len(args))
-        call = Call(function, f, args, kwargs, positions, like=like, has_aux=has_aux)
+        call = Invocation(function, f, args, kwargs, positions, like=like, has_aux=has_aux)
         outputs, pullback, aux = call.engine.vjp(call.flat, call.primals, once=True)
         loss = _loss(call, outputs)
         gradients = call.inputs.derivative(pullback((call.engine.seed(loss),)))
@@ -97,7 +96,7 @@ def grad(f: Function, argnums: Argnums = 0, *, has_aux: bool = False, like: Any 
     ----------
     f : function
         Returns a real scalar. It gets copies of its arguments, which may be arrays, Python scalars,
-        or nests of tuples, lists, dicts, dataclasses and structured operands.
+        or nests of tuples, lists, dicts, dataclasses, registered pytrees and structured operands.
     argnums : int or tuple of ints
         The positional arguments to differentiate by. A tuple gives a tuple of gradients.
     has_aux : bool
@@ -164,7 +163,7 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False, like: Any = None) 
     """
     _require_function("vjp", f)
     has_aux = flag("vjp", "has_aux", has_aux)
-    call = Call("vjp", f, primals, {}, range(len(primals)), like=like, has_aux=has_aux)
+    call = Invocation("vjp", f, primals, {}, range(len(primals)), like=like, has_aux=has_aux)
     outputs, pull, aux = call.engine.vjp(call.flat, call.primals, once=False)
 
     def pullback(cotangent: Any, *, into: Any = None) -> tuple[Any, ...]:
@@ -175,7 +174,7 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False, like: Any = None) 
     return (*results, call.aux.value(aux)) if has_aux else results
 
 
-def _add(call: Call, into: Any, gradients: Arrays) -> tuple[Any, ...]:
+def _add(call: Invocation, into: Any, gradients: Arrays) -> tuple[Any, ...]:
     """Add to every buffer, or raise before changing any."""
     inputs = call.inputs
     buffers = inputs.layout.match("vjp: into", into, in_place=True)
@@ -233,7 +232,7 @@ def jvp(
     _require_function("jvp", f)
     if not isinstance(primals, (tuple, list)):
         raise TypeError(f"jvp: primals must be a tuple of arguments, got {describe(primals)}.")
-    call = Call("jvp", f, primals, {}, range(len(primals)), like=like)
+    call = Invocation("jvp", f, primals, {}, range(len(primals)), like=like)
     directions = call.vectors("tangents", call.inputs, tangents, call.primals)
     engine = call.engine
     outputs, moved = engine.jvp(call.flat, call.primals, engine.filled(directions, call.primals))
@@ -241,7 +240,10 @@ def jvp(
 
 
 def jacobian(f: Function, argnums: Argnums = 0, *, like: Any = None) -> Function:
-    """Make the function that gives all first derivatives of `f`, by one pullback per entry.
+    """Make the function that gives all first derivatives of `f`.
+
+    It takes forward mode if the result is much larger than the argument and `f` has that mode, and
+    else reverse mode, a few rows at a time. On torch and JAX, forward mode runs `f` a second time.
 
     Parameters
     ----------
@@ -268,36 +270,8 @@ def jacobian(f: Function, argnums: Argnums = 0, *, like: Any = None) -> Function
 
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         positions = _positions("jacobian", argnums, len(args))
-        call = Call("jacobian", f, args, kwargs, positions, like=like, densify=True)
-        outputs, pullback, _ = call.engine.vjp(call.flat, call.primals, once=False)
-        blocks = [_blocks(call, pullback, outputs, i) for i in range(len(outputs))]
-        return call.outputs.derivative(
-            [_per_argnum(argnums, call.inputs.derivative(row)) for row in blocks]
-        )
+        call = Invocation("jacobian", f, args, kwargs, positions, like=like, densify=True)
+        rows = [_per_argnum(argnums, call.inputs.derivative(row)) for row in blocks(call)]
+        return call.outputs.derivative(rows)
 
     return derivatives
-
-
-def _blocks(call: Call, pullback: Pullback, outputs: Arrays, index: int) -> list[Array]:
-    """The derivatives of one output by each input."""
-    engine, y = call.engine, outputs[index]
-    xp, size, device = engine.xp, math.prod(y.shape), engine.backend.device(y)
-    shapes = [(*y.shape, *x.shape) for x in call.primals]
-    if size == 0:
-        pairs = zip(shapes, call.primals, strict=True)
-        return [xp.zeros(shape, dtype=x.dtype, device=device) for shape, x in pairs]
-
-    def pull(cotangent: Array) -> Arrays:
-        return pullback(tuple([cotangent if i == index else None for i in range(len(outputs))]))
-
-    basis = xp.reshape(xp.eye(size, dtype=y.dtype, device=device), (size, *y.shape))
-    rows: Sequence[Array] = engine.stack_map(pull, basis)
-    if dtype_kind(y.dtype) is Kind.COMPLEX:
-        if any(dtype_kind(x.dtype) is Kind.COMPLEX for x in call.primals):
-            raise TypeError(
-                "jacobian: one matrix cannot hold the derivative of a complex result by a complex "
-                "argument. Return its real and imaginary parts, or use jvp or vjp."
-            )
-        parts = zip(rows, engine.stack_map(pull, 1j * basis), strict=True)
-        rows = [real + 1j * imag for real, imag in parts]
-    return [xp.reshape(block, shape) for block, shape in zip(rows, shapes, strict=True)]

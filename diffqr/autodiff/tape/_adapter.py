@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from diffqr.autodiff.tape._array import TapeArray
-from diffqr.autodiff.tape._graph import Edge, bind
+from diffqr.autodiff.tape._graph import Edge, bare, bind
 from diffqr.autodiff.tape._recorder import Recorder
 from diffqr.backends._backend import Backend
 from diffqr.backends._masks import merge, pick
@@ -86,10 +86,12 @@ class _Step:
 
     def record(self, inputs: Arrays) -> Arrays:
         """The outputs, as arrays of the tape. Only the differentiable ones are traced."""
-        states = [
-            x.state if spec.differentiable and isinstance(x, TapeArray) else _bare(x)
-            for x, spec in zip(inputs, self.op.inputs, strict=True)
-        ]
+        op = self.op
+        kept = range(len(inputs)) if op.rules is None else op.saved_places
+        states = self.backend.recorder.states(op.name, inputs, kept)
+        for i, spec in enumerate(op.inputs):
+            if not spec.differentiable:
+                states[i] = bare(states[i])
         outputs = merge(self.mask, bind(self, states, (), {}), self.outputs)
         self.outputs = ()  # the tape keeps this step, and must keep only what the rules read
         return tuple(map(self.backend.recorder.array_type, outputs))
@@ -108,7 +110,7 @@ class _Step:
 
     def _by_rules(self, xp: Any, g: Arrays, *saved: Array, wanted: tuple[bool, ...]) -> Arrays:
         backend = self.backend
-        scope = Scope(backend if backend.recorder.depth.count else backend.base, self.route)
+        scope = Scope(backend if backend.recorder.recording else backend.base, self.route)
         cotangents = merge(self.mask, g)
         return pull_back(scope, self.op, saved, cotangents, wanted, self.options, self.lacking)
 

@@ -1,4 +1,4 @@
-"""Recording operations in order, and going back over them.
+"""Recording operations in order.
 
 The state of an array is a plain array or an immutable `Tracer`. A tracer's value is a state again,
 of an enclosing tape, so each derivative in a nest sees only its own level.
@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from diffqr.autodiff.tape.rules import TAKE_UNIFORM, Uniform, dense, fit
+from diffqr.autodiff.tape._kept import Kept
 from diffqr.ops import Array
 
 Edge = tuple[Any, Callable[..., Any], Sequence[Any], Sequence[Any], dict[str, Any]]
@@ -28,13 +28,21 @@ _level, _slot = operator.attrgetter("level"), operator.attrgetter("slot")
 class Tape:
     """The operations of one differentiated call. Once it is closed, its tracers are constants."""
 
-    __slots__ = ("level", "nested", "nodes", "open")
+    __slots__ = ("level", "nested", "nodes", "open", "operands", "outlived")
 
-    def __init__(self) -> None:
+    def __init__(self, *, outlived: bool = False) -> None:
         self.level = next(_levels)
         self.nodes: list[Node] = []
         self.open = True
         self.nested = False  # whether a saved value may be an enclosing tape's tracer
+        self.outlived = outlived  # whether the caller runs again before the last backward pass
+        self.operands: Kept | None = None
+
+    def kept(self) -> Kept:
+        """The plain arrays that its rules read."""
+        if self.operands is None:
+            self.operands = Kept()
+        return self.operands
 
     def close(self) -> list[Node]:
         """Hand over the nodes, so that an array which outlives the call does not keep them."""
@@ -92,6 +100,27 @@ def bare(state: Any) -> Any:
     return state.array if type(state) is Tracer else state
 
 
+def rebase(state: Any, array: Array) -> Any:
+    """`state` over another plain array, which has the same values."""
+    state = live(state)
+    if type(state) is not Tracer:
+        return array
+    twin = Tracer.__new__(Tracer)
+    twin.array, twin.slot, twin.value = array, state.slot, rebase(state.value, array)
+    return twin
+
+
+def open_tapes(states: Sequence[Any]) -> list[Tape]:
+    """The tapes on which an operation of `states` is recorded, some perhaps twice."""
+    tapes = []
+    for state in states:
+        while type(state) is Tracer:
+            if state.slot.tape.open:
+                tapes.append(state.slot.tape)
+            state = state.value
+    return tapes
+
+
 def bind(primitive: Primitive, states: list[Any], args: Any, kwargs: Any) -> Any:
     """Evaluate `primitive`, and record it on every open tape that an operand belongs to."""
     tape, values = None, []
@@ -136,50 +165,3 @@ def record(tape: Tape, out: Any, edges: Sequence[Edge]) -> Any:
     tracers = tuple(map(Tracer, itertools.repeat(tape), out))
     tape.nodes.append((list(map(_slot, tracers)), edges))
     return getattr(out, "_make", tuple)(tracers)
-
-
-def _accumulate(xp: Any, cotangents: dict[Slot, Array], slot: Slot | None, g: Array) -> None:
-    """Add `g` to the cotangent of `slot`, undoing any broadcasting and promotion."""
-    if slot is None or g is None:
-        return
-    if g.shape != slot.shape or g.dtype != slot.dtype:
-        g = fit(xp, dense(g), slot)
-    earlier = cotangents.get(slot)
-    cotangents[slot] = g if earlier is None else dense(earlier) + dense(g)
-
-
-def sweep(
-    xp: Any,
-    nodes: Iterable[Node],
-    sinks: Sequence[Slot | None],
-    seeds: Sequence[Array],
-    lift: Callable[[Any], Any] | None,
-) -> dict[Slot, Array]:
-    """The cotangents that `seeds` at `sinks` give the inputs, over `nodes` given last to first.
-
-    `lift` turns saved states into arrays that record, for the sake of an enclosing tape.
-    """
-    cotangents: dict[Slot, Array] = {}
-    g: Any
-    for sink, g in zip(sinks, seeds, strict=True):
-        _accumulate(xp, cotangents, sink, g)
-    for out, edges in nodes:
-        if type(out) is Slot:
-            if (g := cotangents.pop(out, None)) is None:
-                continue
-        elif cotangents.keys().isdisjoint(out):
-            continue
-        else:
-            g = tuple(map(dense, map(cotangents.pop, out, itertools.repeat(None))))
-        for slot, rule, saved, args, kwargs in edges:
-            if type(g) is Uniform and rule not in TAKE_UNIFORM:
-                g = g.dense()
-            result = rule(xp, g, *(saved if lift is None else map(lift, saved)), *args, **kwargs)
-            if type(g) is Uniform and saved and id(result) in map(id, saved):
-                result = g.dense() * result  # a gradient never shares the memory of a value
-            if type(slot) is Slot:
-                _accumulate(xp, cotangents, slot, result)
-            else:
-                for one, part in zip(slot, result, strict=True):
-                    _accumulate(xp, cotangents, one, part)
-    return cotangents

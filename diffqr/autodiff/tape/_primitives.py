@@ -20,33 +20,42 @@ def _picker(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
 
 
 class Tabled:
-    """A function with one rule for each operand."""
+    """A function with one rule for each operand. Those at the places `kept` serve another's."""
 
     def __init__(
         self, name: str, evaluate: Callable[..., Any], rules: Sequence[Rule | None]
     ) -> None:
         self.name = name
         self.evaluate = evaluate
+        self.count = len(rules)
+        self.kept: set[int] = set()
         self.rules = []
         for index, rule in enumerate(rules):
             if rule is None:
                 continue
             parameters = list(inspect.signature(rule).parameters.values())[2:]
             reads = [_READS[p.name] for p in parameters if p.kind is p.POSITIONAL_ONLY]
+            self.kept.update(set(reads) - {index})
             self.rules.append((index, rule, _picker(reads)))
         options = parameters[len(reads) :]
         self.positions = sum(p.kind is p.POSITIONAL_OR_KEYWORD for p in options)
         self.keywords = frozenset(p.name for p in options)
 
+    def takes(self, args: Any, kwargs: Any) -> bool:
+        """Whether the rules know these options."""
+        return len(args) <= self.positions and self.keywords.issuperset(kwargs)
+
+    def refusal(self, kwargs: Any) -> TypeError:
+        """The error for a traced call with other options."""
+        extra = ", ".join(sorted(kwargs.keys() - self.keywords)) or "so many positional options"
+        return TypeError(
+            f"{self.name}: its derivative rule does not take {extra}. "
+            "Call it as the Array API standard has it."
+        )
+
     def edges(
         self, slots: list[Any], values: list[Any], out: Any, args: Any, kwargs: Any
     ) -> list[Edge]:
-        if (args or kwargs) and (len(args) > self.positions or kwargs.keys() - self.keywords):
-            extra = ", ".join(sorted(kwargs.keys() - self.keywords)) or "so many positional options"
-            raise TypeError(
-                f"{self.name}: its derivative rule does not take {extra}. "
-                "Call it as the Array API standard has it."
-            )
         edges: list[Edge] = []
         for index, rule, pick in self.rules:
             if (slot := slots[index]) is not None:

@@ -13,15 +13,19 @@ COMPOSITES
 CONSTANT
     The result is piecewise constant, or is not a floating array.
 REFUSED
-    A traced argument is an error, as it is for any function outside the standard.
+    A traced argument is an error, as it is for any function that is in no table.
+
+VIEWING and COMPUTING hold formulas for some functions and methods outside the standard.
 """
 
 from diffqr.autodiff.tape.rules import _composites, _elementwise, _linalg, _memory, _reductions
 from diffqr.autodiff.tape.rules._composites import ALIASING
 from diffqr.autodiff.tape.rules._declarations import ALSO_IN_LINALG, CONSTANT, REFUSED
-from diffqr.autodiff.tape.rules._memory import MEMORY, VIEWS, is_basic
-from diffqr.autodiff.tape.rules._terms import Rule, along, fit, kind
-from diffqr.autodiff.tape.rules._uniform import Uniform, dense
+from diffqr.autodiff.tape.rules._extras import COMPUTING, VIEWING
+from diffqr.autodiff.tape.rules._memory import MEMORY, READ_ONLY, VIEWS, add_at, numbered
+from diffqr.autodiff.tape.rules._parts import Part, Path, Total, follow, writable
+from diffqr.autodiff.tape.rules._terms import Rule, along, fit, is_complex, kind
+from diffqr.autodiff.tape.rules._uniform import Uniform
 
 RULES = _elementwise.RULES | _reductions.RULES | _memory.RULES | _linalg.RULES
 COMPOSITES = _composites.COMPOSITES | _linalg.COMPOSITES
@@ -36,17 +40,26 @@ __all__ = [
     "ALIASING",
     "ALSO_IN_LINALG",
     "COMPOSITES",
+    "COMPUTING",
     "CONSTANT",
     "MEMORY",
+    "READ_ONLY",
     "REFUSED",
     "RULES",
     "TAKE_UNIFORM",
+    "VIEWING",
     "VIEWS",
+    "Part",
+    "Path",
     "Rule",
+    "Total",
     "Uniform",
+    "add_at",
     "along",
-    "dense",
     "fit",
-    "is_basic",
+    "follow",
+    "is_complex",
     "kind",
+    "numbered",
+    "writable",
 ]

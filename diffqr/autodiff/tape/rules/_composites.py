@@ -1,13 +1,32 @@
 """Functions of the main namespace that are written with others, and so need no rule."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from diffqr.autodiff import _creation
 from diffqr.autodiff._kinds import Kind
+from diffqr.autodiff.tape._strides import is_row_major
 from diffqr.autodiff.tape.rules._terms import along, conj, kind
 from diffqr.ops import Array, Arrays
+
+
+def _laid_like(xp: Any, y: Array, x: Array) -> Array:
+    """`y`, with its axes in memory as those of `x` are, which decides what its views are."""
+    if is_row_major(getattr(x, "current", x)):
+        return y
+    out = xp.empty_like(x, dtype=y.dtype, device=y.device)
+    out[...] = y
+    return out
+
+
+def _asarray(xp: Any, obj: Any, /, dtype: Any = None, **options: Any) -> Array:
+    if isinstance(obj, (list, tuple)):
+        return _creation.asarray(xp, obj, dtype, **options).copy()
+    return _creation.asarray(xp, obj.as_array(), dtype, **options)
 
 
 def _astype(xp: Any, x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
@@ -22,12 +41,13 @@ def _astype(xp: Any, x: Array, dtype: Any, /, *, copy: bool = True, device: Any 
 
 def _clip(xp: Any, x: Array, /, min: Array = None, max: Array = None) -> Array:
     y = x if min is None else xp.maximum(x, min)
-    return xp.astype(y if max is None else xp.minimum(y, max), x.dtype)
+    return xp.astype(y if max is None else xp.minimum(y, max), x.dtype).copy()
 
 
 def _broadcast_arrays(xp: Any, *arrays: Array) -> Arrays:
-    shape = xp.broadcast_arrays(*(xp.zeros_like(x) for x in arrays))[0].shape
-    return tuple(xp.broadcast_to(x, shape) for x in arrays)
+    given = [xp.asarray(x) for x in arrays]
+    shape = np.broadcast_shapes(*[x.shape for x in given])
+    return tuple([x if x.shape == shape else xp.broadcast_to(x, shape) for x in given])
 
 
 def _meshgrid(xp: Any, *arrays: Array, indexing: str = "xy") -> Arrays:
@@ -43,6 +63,8 @@ def _diff(
 ) -> Array:
     if n < 0:
         raise ValueError(f"diff: n must not be negative, got {n}.")
+    if n == 0 and prepend is None and append is None:
+        return x
     edge = tuple(1 if a == axis % x.ndim else size for a, size in enumerate(x.shape))
     parts = [
         part if getattr(part, "ndim", 0) else xp.full(edge, part, dtype=x.dtype, device=x.device)
@@ -56,7 +78,10 @@ def _diff(
 
 
 def _sort(xp: Any, x: Array, /, axis: int = -1, **options: Any) -> Array:
-    return xp.take_along_axis(x, xp.argsort(x, axis=axis, **options), axis=axis)
+    # The library's descending result is a reversed view.
+    turned = functools.partial(xp.flip, axis=axis) if options.get("descending") else xp.asarray
+    order = turned(xp.argsort(x, axis=axis, **options))
+    return turned(_laid_like(xp, xp.take_along_axis(x, order, axis=axis), x))
 
 
 def _unique_values(xp: Any, x: Array, /) -> Array:
@@ -84,6 +109,10 @@ def _tensordot(xp: Any, x: Array, y: Array, /, axes: Any = 2) -> Array:
     return xp.reshape(a @ b.mT, (*rows, *columns))
 
 
+def _unstack(xp: Any, x: Array, /, *, axis: int = 0) -> Arrays:
+    return tuple(xp.moveaxis(x, axis, 0) if axis else x)
+
+
 def _vecdot(xp: Any, x: Array, y: Array, /, *, axis: int = -1) -> Array:
     if x.shape[axis] != y.shape[axis]:
         raise ValueError(f"vecdot: axis {axis} must be equal in size, got {x.shape}, {y.shape}.")
@@ -91,13 +120,15 @@ def _vecdot(xp: Any, x: Array, y: Array, /, *, axis: int = -1) -> Array:
 
 
 COMPOSITES: dict[str, Callable[..., Any]] = {
-    "asarray": _creation.asarray,
+    "asarray": _asarray,
     "astype": _astype,
     "broadcast_arrays": _broadcast_arrays,
     "clip": _clip,
     "diff": _diff,
     "full": _creation.full,
-    "full_like": _creation.full_like,
+    "full_like": lambda xp, x, /, *args, **options: _laid_like(
+        xp, _creation.full_like(xp, x, *args, **options), x
+    ),
     "linspace": _creation.linspace,
     "meshgrid": _meshgrid,
     "sort": _sort,
@@ -106,9 +137,9 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "unique_counts": _unique("unique_counts"),
     "unique_inverse": _unique("unique_inverse"),
     "unique_values": _unique_values,
-    "unstack": lambda xp, x, /, *, axis=0: tuple(along(x, axis, i) for i in range(x.shape[axis])),
+    "unstack": _unstack,
     "vecdot": _vecdot,
 }
 
 # These can return their argument or views of it, so constants take the formula too.
-ALIASING = ("asarray", "astype", "unstack")
+ALIASING = ("asarray", "astype", "broadcast_arrays", "unstack")

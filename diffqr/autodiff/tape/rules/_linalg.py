@@ -176,7 +176,7 @@ def _matrix_power(xp: Any, x: Array, n: int, /) -> Array:
     if n < 0:
         return _matrix_power(xp, xp.linalg.inv(x), -n)
     if n < 2:
-        return xp.linalg.matrix_power(x.array, n) if n == 0 else x.copy()
+        return xp.linalg.matrix_power(x.array, n) if n == 0 else x
     half = _matrix_power(xp, x, n // 2)
     return half @ half @ x if n % 2 else half @ half
 

@@ -1,4 +1,4 @@
-"""The rules of functions that only move entries: views, selections, indexing and assignment.
+"""The rules of functions that only move entries: views and selections.
 
 The standard has no functions for some of these, so the namespace gets them as ``xp.memory``.
 """
@@ -7,47 +7,41 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from array_api_compat import device, to_device
 
-from diffqr.autodiff.tape.rules._terms import Rule, Table, is_complex
+from diffqr.autodiff.tape.rules._parts import Part
+from diffqr.autodiff.tape.rules._terms import Table, is_complex
 from diffqr.ops import Array, Shape
 
-_BASIC = (int, slice, type(None), type(...), np.integer)
+# Scattering into a flat array of zeros is faster than add.at with a general index, unless the whole
+# is this many times larger than the part.
+_SPARSE = 8
 
 
-def is_basic(key: Any) -> bool:
-    """Whether an index holds no array, and so takes no entry twice."""
-    if type(key) is tuple:
-        return all([isinstance(part, _BASIC) for part in key])
-    return isinstance(key, _BASIC)
+def _add_parts(xp: Any, x: Array, key: Any, values: Array) -> None:
+    if is_complex(x):  # CuPy adds no complex numbers in place
+        xp.add.at(x.real, key, values.real)
+        xp.add.at(x.imag, key, values.imag)
+    else:
+        xp.add.at(x, key, values)
 
 
-def _write(xp: Any, x: Array, value: Array, key: Any) -> Array:
-    out = xp.asarray(x, copy=True, device=device(x))
-    out[key] = value
-    return out
-
-
-def _embed(xp: Any, value: Array, key: Any, shape: Shape) -> Array:
-    out = xp.zeros(shape, dtype=value.dtype, device=device(value))
-    if type(key) is tuple and is_basic(key) and None in key:  # assignment need not take new axes
-        key = tuple(part for part in key if part is not None)
-        value = xp.reshape(value, out[key].shape)
-    out[key] = value
-    return out
+def add_at(xp: Any, x: Array, key: Any, values: Array) -> None:
+    """Add to each entry of ``x[key]``, as often as `key` names it."""
+    if not hasattr(xp.add, "at") or _SPARSE * values.size >= x.size:
+        places = xp.reshape(numbered(xp, x.shape, x)[key], (-1,))
+        x += xp.reshape(_scatter(xp, xp.reshape(values, (-1,)), places, x.size), x.shape)
+    elif values.size:
+        _add_parts(xp, x, key, values)
 
 
 def _scatter(xp: Any, values: Array, places: Array, size: int) -> Array:
     """A vector of that size, holding at each place the sum of the values that name it."""
-    if is_complex(values):  # CuPy adds no complex numbers in place
-        real, imag = (_scatter(xp, part(values), places, size) for part in (xp.real, xp.imag))
-        return xp.astype(real + 1j * imag, values.dtype, copy=False)
     out = xp.zeros(size, dtype=values.dtype, device=device(values))
     if places.shape[0] == 0:
         return out
     if hasattr(xp.add, "at"):
-        xp.add.at(out, places, values)
+        _add_parts(xp, out, places, values)
         return out
     # Sort by place. A running sum that restarts with each place then ends in that place's total.
     order = xp.argsort(places)
@@ -62,38 +56,29 @@ def _scatter(xp: Any, values: Array, places: Array, size: int) -> Array:
 
 MEMORY: dict[str, Callable[..., Array]] = {
     "memory.cast": lambda xp, x, dtype: xp.astype(x, dtype),
-    "memory.embed": _embed,
     "memory.move": lambda xp, x, place, stream: to_device(x, place, stream=stream),
-    "memory.read": lambda xp, x, key: x[key],
     "memory.scatter": _scatter,
-    "memory.write": _write,
 }
 
 
-def _numbered(xp: Any, shape: Shape, g: Array) -> Array:
+def numbered(xp: Any, shape: Shape, g: Array) -> Array:
+    """0, 1, 2, ... in that shape, on the device of `g`."""
     return xp.reshape(xp.arange(math.prod(shape), device=device(g)), shape)
 
 
 def _selected(xp: Any, g: Array, like: Any, select: Callable[[Array], Array]) -> Array:
     """The rule of any function that picks entries. Picking from their numbers shows which."""
-    places = xp.reshape(select(_numbered(xp, like.shape, g)), (-1,))
+    places = xp.reshape(select(numbered(xp, like.shape, g)), (-1,))
     sums = xp.memory.scatter(xp.reshape(g, (-1,)), places, math.prod(like.shape))
     return xp.reshape(sums, like.shape)
 
 
-def _read(xp: Any, g: Array, like: Any, /, key: Any) -> Array:
-    if is_basic(key):
-        return xp.memory.embed(g, key, like.shape)
-    return _selected(xp, g, like, lambda x: x[key])
-
-
-def _written(xp: Any, g: Array, /, key: Any) -> Array:
-    part = g[key]
-    if is_basic(key):
-        return part
-    # Of several values for one entry, only one stays.
-    numbers = _numbered(xp, part.shape, g)
-    return xp.where(xp.memory.embed(numbers, key, g.shape)[key] == numbers, part, 0.0)
+def _take(xp: Any, g: Array, like: Any, /, indices: Any, axis: Any = None) -> Array | Part:
+    ndim, is_integer = len(like.shape), getattr(getattr(indices, "dtype", 0), "kind", 0) == "i"
+    few = _SPARSE * math.prod(g.shape) < math.prod(like.shape)
+    if few and is_integer and xp.memory.adds_in_place and (axis is not None or ndim == 1):
+        return Part(None, (*(slice(None),) * ((axis or 0) % ndim), indices), g)
+    return _selected(xp, g, like, lambda x: xp.take(x, indices, axis=axis))
 
 
 def _roll(xp: Any, g: Array, /, shift: Any, axis: Any = None) -> Array:
@@ -105,8 +90,7 @@ def _permute_dims(xp: Any, g: Array, like: Any, /, axes: Any) -> Array:
     return xp.permute_dims(g, tuple(sorted(range(g.ndim), key=lambda i: axes[i] % g.ndim)))
 
 
-# The rule of a rearrangement is its inverse, so it also carries a write back to the parent.
-_REARRANGEMENTS: dict[str, Rule] = {
+_REARRANGEMENTS: Table = {
     "expand_dims": lambda xp, g, like, /, axis=0: xp.reshape(g, like.shape),
     "flip": lambda xp, g, like, /, axis=None: xp.flip(g, axis=axis),
     "matrix_transpose": lambda xp, g, like, /: xp.matrix_transpose(g),
@@ -116,14 +100,8 @@ _REARRANGEMENTS: dict[str, Rule] = {
     "squeeze": lambda xp, g, like, /, axis=None: xp.reshape(g, like.shape),
 }
 
-# For each function that makes a view, ``(xp, new_view, parent, *options)`` gives the new parent.
-VIEWS: dict[str, Rule | None] = {
-    **_REARRANGEMENTS,
-    "broadcast_to": None,
-    "imag": lambda xp, new, x: xp.real(x) + 1j * new,
-    "linalg.diagonal": None,
-    "real": lambda xp, new, x: new + 1j * xp.imag(x) if is_complex(x) else new,
-}
+READ_ONLY = frozenset(("broadcast_to", "linalg.diagonal"))
+VIEWS = frozenset((*_REARRANGEMENTS, *READ_ONLY, "real", "imag"))
 
 RULES: Table = {
     **_REARRANGEMENTS,
@@ -135,9 +113,7 @@ RULES: Table = {
         xp, g, like, lambda x: xp.repeat(x, repeats, axis=axis)
     ),
     "roll": _roll,
-    "take": lambda xp, g, like, /, indices, axis=None: _selected(
-        xp, g, like, lambda x: xp.take(x, indices, axis=axis)
-    ),
+    "take": _take,
     "take_along_axis": lambda xp, g, like, /, indices, axis=-1: _selected(
         xp, g, like, lambda x: xp.take_along_axis(x, indices, axis=axis)
     ),
@@ -147,9 +123,6 @@ RULES: Table = {
     "tril": lambda xp, g, /, k=0: xp.tril(g, k=k),
     "triu": lambda xp, g, /, k=0: xp.triu(g, k=k),
     "memory.cast": lambda xp, g, /, dtype: g,
-    "memory.embed": lambda xp, g, /, key, shape: g[key],
     "memory.move": lambda xp, g, x, /, place, stream: to_device(g, device(x)),
-    "memory.read": _read,
     "memory.scatter": lambda xp, g, /, places, size: xp.take(g, places),
-    "memory.write": (lambda xp, g, /, key: xp.memory.write(g, 0, key), _written),
 }

@@ -48,8 +48,3 @@ class Uniform:
         if type(other) in (int, float) and other:
             return self.filling(self.value / other, self.shape)
         return self.dense() / other
-
-
-def dense(g: Any) -> Array:
-    """Any cotangent, as an array or None."""
-    return g.dense() if type(g) is Uniform else g

@@ -5,7 +5,8 @@ from typing import Any
 
 from diffqr.autodiff._arrays import find_engine, first_array
 from diffqr.autodiff._kinds import Kind, dtype_kind, is_numpy_scalar
-from diffqr.autodiff._nests import Layout, flatten
+from diffqr.autodiff._nests import Tree, flatten
+from diffqr.autodiff._webs import Web, unravel
 from diffqr.backends import find_backend
 from diffqr.backends._masks import merge, pick
 from diffqr.frontend._form import backend_of
@@ -13,11 +14,11 @@ from diffqr.frontend.checks._operands import Operands
 from diffqr.ops import Array, Arrays
 
 
-class Part:
+class Nest:
     """A nest, and which of its leaves go through the engine. It holds the others."""
 
-    def __init__(self, leaves: Sequence[Any], layout: Layout, mask: Sequence[bool]) -> None:
-        self.layout = layout
+    def __init__(self, leaves: Sequence[Any], layout: Any, mask: Sequence[bool]) -> None:
+        self.layout = layout  # a Tree, or a Web if it has no derivative
         self.mask = mask
         self.others = [None if use else x for use, x in zip(mask, leaves, strict=True)]
 
@@ -30,7 +31,7 @@ class Part:
         return self.layout.rebuild(merge(self.mask, arrays), derivative=True)
 
 
-class Call:
+class Invocation:
     """``f(*args, **kwargs)`` as a function of the arguments at `positions`.
 
     Attributes
@@ -61,15 +62,17 @@ class Call:
             raise TypeError(f"{function}: it needs at least one argument to differentiate by.")
         # An integer that is itself an argument is meant as a number; in a nest, as a setting.
         chosen = [float(args[i]) if type(args[i]) is int else args[i] for i in positions]
-        leaves, layout = flatten(tuple(chosen))
+        leaves, layout = flatten(tuple(chosen), f"{function}: an argument")
         self.count = len(args)
         fixed: dict[int | str, Any] = {i: x for i, x in enumerate(args) if i not in positions}
-        self.fixed: Layout | None = None
+        self.fixed: Web | None = None
         self.fixed_leaves: list[Any] = []
         if fixed or kwargs:
-            self.fixed_leaves, self.fixed = flatten({**fixed, **kwargs})
+            self.fixed_leaves, self.fixed = unravel({**fixed, **kwargs}, pytrees=False)
 
-        models = [*leaves, *self.fixed_leaves] if like is None else flatten(like)[0]
+        models = leaves if like is None else unravel(like)[0]
+        if like is None and all([find_backend(x) is None or is_numpy_scalar(x) for x in leaves]):
+            models = leaves + unravel(self.fixed_leaves)[0]
         if like is not None and all(find_backend(x) is None for x in models):
             raise TypeError(f"{function}: like must be an array, got {type(like).__name__}.")
         self.like = first_array(models)
@@ -77,6 +80,7 @@ class Call:
         assert engine is not None
         self.engine = engine
 
+        self.given = leaves
         self.primals, self.inputs = self._split("an argument", leaves, layout)
         end = 0
         for position, x, child in zip(positions, chosen, self.arguments, strict=True):
@@ -84,11 +88,12 @@ class Call:
             if (start < end and not any(self.inputs.mask[start:end])) or not self.primals:
                 raise TypeError(
                     f"{function}: argument {position} must hold floating arrays or scalars, by "
-                    f"themselves or in tuples, lists, dicts or dataclasses, got {describe(x)}."
+                    "themselves or in tuples, lists, dicts, dataclasses or pytrees, "
+                    f"got {describe(x)}."
                 )
 
     @property
-    def arguments(self) -> list[Layout]:
+    def arguments(self) -> list[Tree]:
         """The layout of each argument being differentiated."""
         return list((self.inputs.layout.children or {}).values())
 
@@ -132,20 +137,21 @@ class Call:
                 f"{origin}. Convert it, or choose the library of Python scalars with like=."
             )
 
-    def _split(self, what: str, leaves: list[Any], layout: Layout) -> tuple[Arrays, Part]:
+    def _split(self, what: str, leaves: list[Any], layout: Tree) -> tuple[Arrays, Nest]:
         arrays = [self._adopt(what, x) for x in leaves]
         mask = [x is not None for x in arrays]
-        return pick(mask, arrays), Part(leaves, layout, mask)
+        return pick(mask, arrays), Nest(leaves, layout, mask)
 
-    def _private(self, leaves: Sequence[Any]) -> list[Any]:
-        engine = self.engine
-        return [engine.private(x) if find_engine(x) is engine else x for x in leaves]
+    def _private(self, leaves: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+        engine, pairs = self.engine, zip(leaves, given, strict=True)
+        return [engine.private(x, old) if find_engine(x) is engine else x for x, old in pairs]
 
     def flat(self, *primals: Array) -> tuple[Arrays, Arrays]:
         """Call the function on new containers and arrays, so that it cannot change the caller's."""
-        inputs = self.inputs
-        chosen = inputs.layout.rebuild(self._private(merge(inputs.mask, primals, inputs.others)))
-        kwargs = self.fixed.rebuild(self._private(self.fixed_leaves)) if self.fixed else {}
+        inputs, fixed = self.inputs, self.fixed_leaves
+        leaves = merge(inputs.mask, primals, inputs.others)
+        chosen = inputs.layout.rebuild(self._private(leaves, self.given))
+        kwargs = self.fixed.rebuild(self._private(fixed, fixed)) if self.fixed else {}
         kwargs.update(dict(zip(self.positions, chosen, strict=True)))
         args = [kwargs.pop(i) for i in range(self.count)]
         return self.collect(self.f(*args, **kwargs))
@@ -160,18 +166,19 @@ class Call:
                     f"(output, aux), got {describe(result)}."
                 )
             result, aux = result
-        outputs, self.outputs = self._split("the result", *flatten(result, densify=self.densify))
+        leaves, tree = flatten(result, f"{self.function}: the result", densify=self.densify)
+        outputs, self.outputs = self._split("the result", leaves, tree)
         if not outputs:
             raise TypeError(
                 f"{self.function}: f must return floating arrays, got {describe(result)}."
             )
         if not self.has_aux:
             return outputs, ()
-        leaves, layout = flatten(aux)
-        self.aux = Part(leaves, layout, [find_engine(x) is self.engine for x in leaves])
+        leaves, web = unravel(aux)
+        self.aux = Nest(leaves, web, [find_engine(x) is self.engine for x in leaves])
         return outputs, pick(self.aux.mask, leaves)
 
-    def vectors(self, what: str, part: Part, nest: Any, arrays: Arrays) -> Arrays:
+    def vectors(self, what: str, part: Nest, nest: Any, arrays: Arrays) -> Arrays:
         """The tangents or cotangents in `nest`, each None or shaped and typed like its array."""
         what = f"{self.function}: {what}"
         given = pick(part.mask, part.layout.match(what, nest))
