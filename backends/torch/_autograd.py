@@ -101,7 +101,9 @@ class Formula(Step):
         return _as_formula(self.pushforward, saved, tangents, self.shares)
 
     def evaluate(self, inputs: Arrays) -> Arrays:
-        return self.function(*inputs)
+        # A Function cannot save an input that it also returns, as an identity's pushforward does.
+        outputs = self.function(*inputs)
+        return tuple([y.clone() if any(y is x for x in inputs) else y for y in outputs])
 
     def save(self, inputs: Arrays, outputs: Arrays) -> Arrays:
         return inputs

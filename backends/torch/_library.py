@@ -153,8 +153,12 @@ def _eye(m: int, n: int | None = None, /, *, k: int = 0, **options: Any) -> Tens
     return torch.ones(m, n, **options).triu(k).tril(k)
 
 
+def _unstack(x: Tensor, /, *, axis: int = 0) -> Arrays:
+    return x.unbind(axis)  # vmap has no rule for the moveaxis in the namespace's own
+
+
 # Batched gradients (is_grads_batched, vectorize=True) know torch.cat, but not its alias concat.
-_REPLACED = {"concat": torch.cat, "conj": _conj, "eye": _eye}
+_REPLACED = {"concat": torch.cat, "conj": _conj, "eye": _eye, "unstack": _unstack}
 BACKEND = TorchBackend("torch", SimpleNamespace(**vars(array_api_compat.torch) | _REPLACED))
 _WITHIN = _WithinOperator("torch", BACKEND.xp)
 

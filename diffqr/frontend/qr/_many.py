@@ -22,7 +22,8 @@ _SIZES = (16, 32, 64, 96, 128)  # a matrix shares a call with those whose longer
 def _group(operands: Operands, mode: str) -> tuple[Any, ...]:
     """What the matrices of one call have in common."""
     backend, (x,) = operands.backend, operands.arrays
-    if backend.split_axes(x):  # stacking would move its blocks
+    # Stacking would move the blocks of a split array, and a symbolic size cannot be a key.
+    if backend.split_axes(x) or not all([isinstance(size, int) for size in x.shape]):
         return (id(operands),)
     m, n = x.shape[-2:]
     # Dynamo in torch 2.9 cannot put the adapter itself in a dict's key.
@@ -141,7 +142,8 @@ def qr_many(
         operands[i] = Operands("qr_many", (f"xs[{i}]",), (x,))
         operands[i].require_matrix(0)
         widths = groups.setdefault(_group(operands[i], mode), {})
-        widths.setdefault(operands[i].arrays[0].shape[-1], []).append(i)
+        width = operands[i].arrays[0].shape[-1]
+        widths.setdefault(width if isinstance(width, int) else -1, []).append(i)
     for widths in groups.values():
         places = [i for run in widths.values() for i in run]
         for i, factors in zip(places, _factor([operands[i] for i in places], options), strict=True):
