@@ -6,7 +6,7 @@ import pytest
 import diffqr
 from tests.support.libraries import JAX
 from tests.support.processes import run_python
-from tests.support.references import assert_close, gaussian, lapack_qr, triangle
+from tests.support.references import assert_close, gaussian, lapack_qr
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -57,12 +57,6 @@ def test_eager_derivatives_even_with_jit_disabled(lib):
         r, dr = jax.jvp(lambda x: diffqr.qr(x, mode="r"), (lib.asarray(a),), (lib.asarray(a),))
     assert_close(np.asarray(r), lapack_qr(a, "r")[0])
     assert_close(np.asarray(dr), r)
-
-
-def test_vmap_over_one_of_two_operands(lib):
-    t, b = np.triu(triangle((3, 3))), gaussian((3, 4))
-    solve = jax.vmap(lambda t, b: diffqr.solve_triangular(t, b, upper=True), (None, 1), 1)
-    assert_close(lib.call(jax.jit(solve), t, b), np.linalg.solve(t, b))
 
 
 def test_reverse_mode_runs_the_fused_pullback_on_the_forward_calls_route(lib):

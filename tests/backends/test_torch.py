@@ -11,7 +11,6 @@ from tests.support.references import (
     gaussian,
     lapack_qr,
     numeric_gradient,
-    triangle,
 )
 
 torch = pytest.importorskip("torch")
@@ -38,34 +37,6 @@ def torch_loss(x):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9, check_device=False)
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype", "mode"),
-    [((3, 2), "complex128", "complete"), ((2, 3), "float64", "reduced"), ((3, 2), "float64", "r")],
-    ids=str,
-)
-@pytest.mark.costly
-def test_gradcheck_of_qr(lib, shape, dtype, mode):
-    def f(x):
-        return diffqr.qr(x, mode=mode)
-
-    x = lib.asarray(gaussian(shape, dtype)).requires_grad_()
-    assert torch.autograd.gradcheck(
-        f, x, check_forward_ad=True, check_batched_grad=True, fast_mode=True
-    )
-    assert torch.autograd.gradgradcheck(f, x, check_fwd_over_rev=True, fast_mode=True)
-
-
-@pytest.mark.parametrize("left", [True, False])
-def test_gradcheck_of_solve_triangular(lib, left):
-    def f(t, b):
-        return diffqr.solve_triangular(t, b, upper=True, left=left)
-
-    arrays = triangle((2, 3, 3), "complex128"), gaussian((3,), "complex128")
-    inputs = [lib.asarray(a).requires_grad_() for a in arrays]
-    assert torch.autograd.gradcheck(f, inputs, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(f, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 
 func = torch.func
@@ -105,12 +76,6 @@ def test_vectorized_jacobian(lib, strategy):
     x = lib.asarray(gaussian((2, 3)))
     actual = torch.autograd.functional.jacobian(loss, x, vectorize=True, strategy=strategy)
     assert_same(actual, func.grad(torch_loss)(x.cpu()))
-
-
-def test_vmap_over_one_of_two_operands(lib):
-    t, b = lib.asarray(triangle((3, 3))).triu(), lib.asarray(gaussian((3, 4)))
-    x = func.vmap(lambda b: diffqr.solve_triangular(t, b, upper=True), in_dims=1, out_dims=1)(b)
-    assert_same(t @ x, b)
 
 
 def test_reverse_mode_runs_the_fused_pullback_on_the_forward_calls_route(lib):
@@ -163,7 +128,7 @@ def test_compile_serves_changing_shapes_with_one_graph(lib):
 
 
 @pytest.mark.costly
-def test_compile_takes_every_function(lib):
+def test_compile_takes_mixed_precisions_and_the_rules_of_a_complete_q(lib):
     def f(x, b):
         h, tau = diffqr.geqrf(x.detach().float())
         q, r = diffqr.qr(x, mode="complete", positive=True, rtol=1e-9)
@@ -223,16 +188,6 @@ def test_an_exported_program_runs_and_is_differentiable(lib, strict):
     x = lib.asarray(gaussian((4, 5, 3))).requires_grad_()
     program.run_decompositions({}).module()(x).backward()
     assert_same(x.grad, func.grad(lambda x: torch_loss(x) + torch.linalg.qr(x).R.sum())(x.cpu()))
-
-
-@pytest.mark.libraries("torch")
-def test_meta_tensors_have_shapes_and_gradients(lib):
-    x = torch.empty(2, 5, 3, device="meta", requires_grad=True)
-    q, r = diffqr.qr(x, mode="complete")
-    (q.sum() + r.sum()).backward()
-    assert (q.shape, r.shape, x.grad.shape) == ((2, 5, 5), (2, 5, 3), x.shape)
-    assert q.is_meta
-    assert x.grad.is_meta
 
 
 OPERATORS = {

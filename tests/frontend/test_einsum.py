@@ -27,7 +27,7 @@ def test_it_agrees_with_numpy_on_every_library(lib):
         return tuple(diffqr.einsum(s, *(next(remaining) for _ in shapes)) for s, shapes in CASES)
 
     operands = [[gaussian(s, seed=i) for i, s in enumerate(shapes)] for _, shapes in CASES]
-    results = lib.call(lib.jit(run) if hasattr(lib, "jit") else run, *sum(operands, []))  # noqa: RUF017
+    results = lib.call(lib.jit(run), *sum(operands, []))  # noqa: RUF017
     for (subscripts, _), arrays, result in zip(CASES, operands, results, strict=True):
         assert_close(result, np.einsum(subscripts, *arrays))
 

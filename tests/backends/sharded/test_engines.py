@@ -224,9 +224,6 @@ X, Y, T = gaussian((B, 4, 3)), gaussian((B, 4, 2), seed=1), triangle((B, 3, 3))
 Q, R = lapack_qr(X)
 ON_BATCHES = {
     "variants": (lambda x: (*diffqr.lq(x), *diffqr.ql(x, mode="complete")), [X]),
-    "qr_pivoted": (diffqr.qr_pivoted, [X]),
-    "reflectors": (lambda x, y: diffqr.apply_q(*diffqr.geqrf(x), y), [X, Y]),
-    "solvers": (lambda t, b: (diffqr.solve(t, b), *diffqr.slogdet(t)), [T, R]),
     "lstsq": (
         lambda a, b, damp: diffqr.lstsq(a, b, damp=damp, assume_full_rank=True),
         [X, Y, np.arange(1.0, B + 1)],

@@ -274,9 +274,9 @@ def check_real_second_order(entry, lib):
     assert_second_order(entry, lib, "float64")
 
 
-def for_gradcheck(entry, lib):
+def for_gradcheck(entry, lib, dtype="complex128"):
     """A function and its operands. Hermitian ones pass through their Hermitian part."""
-    xs, names = native(lib, draw(entry, batch=())), pick(list(entry.sample), entry.floating)
+    xs, names = native(lib, draw(entry, dtype, ())), pick(list(entry.sample), entry.floating)
     part = differentiable(entry, xs)
 
     def hermitian(x):  # torch's batched forward mode fails on the lazy x.mH
@@ -300,5 +300,6 @@ def check_gradcheck(entry, lib):
 
 @check(slow=portable("torch") + core(*TORCH))
 def check_gradgradcheck(entry, lib):
+    dtype = "complex128" if lib.uses_core else "float64"  # the second order has but one route
     checks = dict.fromkeys(["check_fwd_over_rev", "fast_mode"], True)
-    assert lib.torch.autograd.gradgradcheck(*for_gradcheck(entry, lib), **checks)
+    assert lib.torch.autograd.gradgradcheck(*for_gradcheck(entry, lib, dtype), **checks)

@@ -54,6 +54,9 @@ class Entry:
         How many of the core's plans a call runs, alone and with its pullback. None is at least one.
     empty
         Groups of sizes that can be 0 together, such as ``["j", "nj"]``. By default each by itself.
+    free
+        The size that counts right-hand sides. The operands that lack it are never copied for each
+        problem of a batch that shares them.
     reads
         For an operand that is read in part, a function like ``np.tril`` that zeroes the rest.
     hermitian
@@ -86,6 +89,7 @@ class Entry:
     runs: int | None = 1
     gradient_runs: int | None = None
     empty: Sequence[str] | None = None
+    free: str | None = None
     reads: Mapping[str, Callable] = field(default_factory=dict)
     hermitian: Sequence[str] = ()
     unbatched: Sequence[str] = ()

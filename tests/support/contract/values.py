@@ -180,7 +180,7 @@ def off_its_alignment(lib, a):
     if hasattr(lib, "torch") and not lib.on_gpu and a.dtype.kind != "c":
         buffer, dtype = bytearray(b"\0" + a.tobytes()), lib.asarray(a).dtype
         return lib.torch.frombuffer(buffer, dtype=dtype, offset=1).reshape(a.shape)
-    return misaligned(a) if lib.xp is np else lib.asarray(a)
+    return misaligned(a, a.itemsize // 2) if lib.xp is np else lib.asarray(a)
 
 
 # Each gives an array of the library that equals `a`, and lies otherwise in memory.

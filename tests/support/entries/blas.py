@@ -10,6 +10,7 @@ MATMUL = Entry(
     lambda random, m, k, n: {"a": random(m, k), "b": random(k, n)},
     {"m": 4, "k": 3, "n": 2},
     np.matmul,
+    free="n",
     misfits=[Misfit([(2, 3), (2, 3)]), Misfit([(2,), (3,)])],
 )
 

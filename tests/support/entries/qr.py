@@ -112,10 +112,6 @@ MANY = Entry(
     runs=None,
     keeps=(Diagonal,),
     independent=True,
-    gaps={
-        "vmap-torch": "torch has no batching rule for the moveaxis in unstack",
-        "export": "a symbolic size cannot be the key of a group",
-    },
 )
 
 
@@ -156,7 +152,6 @@ def times_q(h, tau, c, left=True, adjoint=False):
     return q @ c if left else c @ q
 
 
-NO_REFLECTORS = {"derivatives_of_empty_axes-torch": "the pushforward returns its own input"}
 APPLY = Entry(
     diffqr.apply_q,
     lambda random, m, n, j, k: reflectors(random, m, n, j) | {"c": random(m, k)},
@@ -164,7 +159,7 @@ APPLY = Entry(
     times_q,
     empty=["j", "nj", "mj", "k"],
     reads=PRODUCT.reads,
-    gaps=NO_REFLECTORS,
+    free="k",
     misfits=[
         Misfit([(3, 2), (2,), (2, 3)]),
         Misfit([(3, 2), (2,), (3, 2)], {"left": False}),

@@ -23,6 +23,7 @@ TRIANGULAR = Entry(
     {"n": 5, "k": 3},
     substituted,
     {"upper": True},
+    free="k",
     reads={"t": np.triu},
     misfits=[
         Misfit([(2, 2), (2,)], message="upper must be True or False, got None"),
@@ -72,6 +73,7 @@ SOLVE = Entry(
     lambda random, n, k: {"a": exchanged(random, n), "b": random(n, k)},
     {"n": 4, "k": 3},
     np.linalg.solve,
+    free="k",
     misfits=[Misfit([(4, 3), (4, 3)], message="use lstsq"), Misfit([(3, 3), (4, 3)])],
 )
 
@@ -102,6 +104,7 @@ LSTSQ = Entry(
     system,
     {"m": 6, "n": 4, "k": 2},
     shortest_fit,
+    free="k",
     misfits=[Misfit([(4, 3), (3, 3)])],
 )
 WIDE, FULL_RANK = {"m": 3, "n": 5, "k": 2}, {"assume_full_rank": True}
