@@ -18,6 +18,14 @@ _REAL_PARTS = {
 }
 
 
+def is_sparse(x: object) -> bool:
+    """The sparse types of SciPy, CuPy and JAX count their stored elements.
+
+    A table may offer its columns as attributes, under any name, so `__getattr__` is not asked.
+    """
+    return any([hasattr(type(x), name) for name in ("nnz", "nse")])
+
+
 class Backend(Library):
     """One array library: what the frontend needs to check its arrays, and how it runs ops.
 
@@ -87,7 +95,7 @@ class Backend(Library):
 
     def storage(self, x: Array) -> str:
         """One of "dense", "foreign" (NumPy must convert it), or a word for what is refused."""
-        return "sparse" if hasattr(x, "nnz") else "dense"
+        return "sparse" if is_sparse(x) else "dense"
 
     def location(self, x: Array) -> Any:
         """The device that `x` is tied to, or None if it may meet any array."""

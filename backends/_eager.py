@@ -6,10 +6,8 @@ from typing import Any
 
 from diffqr import core
 from diffqr.backends._backend import Backend
-from diffqr.backends._prepare import choose_target, do_without_core, find_plan, inner_route
+from diffqr.backends._prepare import Memory, choose_target, do_without_core, find_plan, inner_route
 from diffqr.ops import Array, Arrays, Op, Options, Scope, Shape, lacking_axes, shapes_of
-
-_Layout = tuple[str, Shape, Shape | None]
 
 
 class EagerBackend(Backend):
@@ -114,7 +112,7 @@ class EagerBackend(Backend):
             for x, spec in zip(inputs, op.inputs, strict=True)
         )
 
-    def _layout(self, x: Array, axes: str, lacking: str) -> _Layout | None:
+    def _layout(self, x: Array, axes: str, lacking: str) -> Memory | None:
         """The dtype, shape and strides of an input. A vector gets the axis that it lacks."""
         if x is None:
             return None

@@ -8,6 +8,9 @@ from typing import Any
 from diffqr import core
 from diffqr.ops import Op, Options, Shape
 
+Memory = tuple[str, Shape, Shape | None]
+"""An operand's dtype, shape and strides in elements. Without strides it is dense."""
+
 _warned = threading.Lock()  # taken, and never released, by the one call that warns
 _unavailable: set[tuple[tuple[str, int], object]] = set()
 
@@ -98,10 +101,10 @@ def plan_options(
 def find_plan(
     target: core.Target,
     op: Op,
-    operands: Sequence[tuple[str, Shape, Shape | None] | None],
+    operands: Sequence[Memory | None],
     options: Options,
 ) -> core.Plan:
-    """The plan for inputs and outputs of these dtypes, shapes and strides; no strides is dense.
+    """The plan for inputs and outputs that lie like these.
 
     Raises CoreUnavailable if one of its kernels does not compile or load.
     """

@@ -16,7 +16,7 @@ from diffqr.backends.torch._collectives import Ranks, Spread, shard_index, shard
 from diffqr.ops import Array, Arrays, Shape, SplitForm
 
 
-class _Layout(NamedTuple):
+class _Placed(NamedTuple):
     mesh: DeviceMesh
     placements: tuple[Placement, ...]
     shape: Shape
@@ -28,7 +28,7 @@ class _Layout(NamedTuple):
 class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: DTensor) -> Tensor:
-        ctx.layout = _Layout(x.device_mesh, tuple(x.placements), tuple(x.shape))
+        ctx.layout = _Placed(x.device_mesh, tuple(x.placements), tuple(x.shape))
         ctx.set_materialize_grads(False)
         return x.to_local().detach()
 
@@ -39,7 +39,7 @@ class _Unwrap(torch.autograd.Function):
 
 class _Wrap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, layout: _Layout) -> DTensor:
+    def forward(ctx: Any, local: Tensor, layout: _Placed) -> DTensor:
         mesh, placements, shape = layout
         ctx.set_materialize_grads(False)
         stride = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
@@ -106,7 +106,7 @@ def _wrap(job: Job, mesh: DeviceMesh, blocks: Sequence[Tensor]) -> Arrays:
     for block, splits, shape in zip(blocks, job.outputs, job.shapes, strict=True):
         shards = {dim: Shard(axis) for axis, split in enumerate(splits) for dim in split}
         placements = tuple(shards.get(dim, Replicate()) for dim in range(mesh.ndim))
-        outputs.append(_Wrap.apply(block, _Layout(mesh, placements, shape)))
+        outputs.append(_Wrap.apply(block, _Placed(mesh, placements, shape)))
     return tuple(outputs)
 
 

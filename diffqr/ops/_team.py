@@ -5,7 +5,8 @@ A *tall* value has one block of rows on each device, and a *small* one is the sa
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from diffqr.ops._op import Op, SplitForm
 from diffqr.ops._scope import Scope
@@ -16,7 +17,8 @@ Blocks: TypeAlias = Any
 """A tall or small value, in whatever form the team keeps it."""
 
 
-class OnBlocks(NamedTuple):
+@dataclass(frozen=True)
+class OnBlocks:
     """An op as a function for `Team.each`. It broadcasts the blocks itself."""
 
     op: Op
@@ -65,7 +67,8 @@ class Team(ABC):
         return self.each(OnBlocks(op, options), len(op.outputs), *values)
 
 
-class _Sliced(NamedTuple):
+@dataclass(frozen=True)
+class _Sliced:
     axis: str
 
     def __call__(self, team: Team, values: Sequence[Blocks], op: Op, options: Options) -> Any:

@@ -10,7 +10,7 @@ from diffqr.cli.bench._devices import has_gpu, open_device
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._plot import plot
 from diffqr.cli.bench._problem import OPS
-from diffqr.cli.bench.works import _autodiff, _structured
+from diffqr.cli.bench.works import _autodiff, _calls, _structured
 from diffqr.cli.bench.works.qr import _cpu, _family, _scaling, _startup, _sweep, _values, _workloads
 
 _DESCRIPTION = """Check each result, then time it. 'device' is the median of graph replays on data
@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("values", "degenerate and mixed batches against dense ones"),
         ("scaling", "time and memory at ten times the size"),
         ("cpu", "batches of small matrices on the CPU; the default where there is no GPU"),
+        ("calls", "one 7 x 7 matrix on the CPU, beside the frameworks' own calls"),
         ("autodiff", "the tape's cost per operation, and grad against the same steps by hand"),
         ("startup", "the first call of a process, with an empty and a warm kernel cache"),
         ("structured", "y @ Diagonal(v).H against a copy of y, on each framework"),
@@ -94,6 +95,9 @@ def run(args: argparse.Namespace) -> int:
     if args.sweep and args.json:
         raise SystemExit("bench: --sweep writes its report to its own FILE. Leave out --json.")
     suite = "sweep" if args.sweep else args.suite or "workloads"
+    if suite == "calls":
+        setting = _cpu.Setting()
+        return _report.run_suite(suite, _calls.cases(setting.peers), setting, path=args.json)
     if suite == "cpu" or (suite == "workloads" and not args.framework and not has_gpu()):
         setting = _cpu.Setting()
         cases = _chosen("cpu", _cpu.cases(setting, args.ops), args)

@@ -39,6 +39,7 @@ _COLUMNS = {
     "speedup:7",
     "cpu": "row:3 problem:20 op:8 error_eps:9 diffqr_numpy_ms:15 diffqr_torch_ms:15 "
     "diffqr_jax_ms:13 numpy_ms:8 scipy_ms:8 torch_ms:8 jax_ms:8 ratio:6 must:5 verdict:7",
+    "calls": "framework:19 op:7 problem:11 diffqr_us:9 own_us:7 ratio:6 must:5 verdict:7",
     "sweep": "row:3 problem:28 error_eps:9 call_ms:8 torch_ms:8 jax_ms:8 cupy_ms:8 alike_ms:8 "
     "speedup:7 verdict:7",
     "family": "row:3 op:16 problem:14 error_eps:9 call_ms:8 qr_ms:8 torch_ms:8 jax_ms:8 "

@@ -48,7 +48,8 @@ def prepared_calls(
         native = launcher()
     except CoreUnavailable:  # whoever then asks for a target is told why
         return lambda key, inputs: None
-    _tables.append(table := {})
+    table: dict[Any, Any] = {}
+    _tables.append(table)
     return native.Calls(table, admit, expose, prepare).run
 
 

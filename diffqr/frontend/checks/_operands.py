@@ -5,6 +5,7 @@ from typing import Any
 
 from diffqr import core
 from diffqr.backends import Backend, current_route, find_backend
+from diffqr.backends._backend import is_sparse
 from diffqr.frontend._form import Stored
 from diffqr.frontend.checks._shapes import fault, not_a_matrix
 from diffqr.ops import (
@@ -271,8 +272,8 @@ def _adopt(function: str, name: str, x: Any) -> tuple[Backend, Array]:
     backend = find_backend(x)
     if backend is not None:
         storage = backend.storage(x)
-    else:  # the sparse types of SciPy, CuPy and JAX count their stored elements
-        storage = "sparse" if hasattr(x, "nnz") or hasattr(x, "nse") else "foreign"
+    else:
+        storage = "sparse" if is_sparse(x) else "foreign"
     if storage == "dense" and backend is not None:
         return backend, x
     if storage != "foreign":

@@ -10,7 +10,14 @@ from diffqr.ops.qr._pivoted import QR_PIVOTED, QR_PIVOTED_R
 
 
 class PivotedQRResult(NamedTuple, Generic[A]):
-    """The factors of ``x[:, P] = Q @ R``."""
+    """The factors of ``x[:, P] = Q @ R``.
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> diffqr.qr_pivoted([[3, 4]]).P
+    array([1, 0])
+    """
 
     Q: A
     R: A
@@ -18,7 +25,14 @@ class PivotedQRResult(NamedTuple, Generic[A]):
 
 
 class PivotedRResult(NamedTuple, Generic[A]):
-    """The same without Q."""
+    """The same without Q.
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> diffqr.qr_pivoted([[3, 4]], "r")
+    PivotedRResult(R=array([[4., 3.]]), P=array([1, 0]))
+    """
 
     R: A
     P: Array

@@ -15,21 +15,45 @@ from diffqr.ops.qr._ql import QL, QL_R
 
 
 class LQResult(NamedTuple, Generic[A]):
-    """The factors of ``x = L @ Q``."""
+    """The factors of ``x = L @ Q``.
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> factors = diffqr.lq([[3, 4]])
+    >>> factors.L.shape, factors.Q.shape
+    ((1, 1), (1, 2))
+    """
 
     L: A
     Q: A
 
 
 class RQResult(NamedTuple, Generic[A]):
-    """The factors of ``x = R @ Q``."""
+    """The factors of ``x = R @ Q``.
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> factors = diffqr.rq([[3, 4]])
+    >>> factors.R.shape, factors.Q.shape
+    ((1, 1), (1, 2))
+    """
 
     R: A
     Q: A
 
 
 class QLResult(NamedTuple, Generic[A]):
-    """The factors of ``x = Q @ L``."""
+    """The factors of ``x = Q @ L``.
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> factors = diffqr.ql([[3, 4]])
+    >>> factors.Q.shape, factors.L.shape
+    ((1, 1), (1, 2))
+    """
 
     Q: A
     L: A

@@ -29,7 +29,14 @@ class QRResult(NamedTuple, Generic[A]):
 
 
 class QRTangents(NamedTuple, Generic[A]):
-    """The tangents of Q and R."""
+    """The tangents of Q and R.
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> diffqr.qr_pushforward([[1]], [[2]], [[3]]).dr
+    array([[3.]])
+    """
 
     dq: A
     dr: A

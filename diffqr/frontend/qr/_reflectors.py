@@ -11,7 +11,14 @@ from diffqr.ops.qr._reflectors import APPLY_Q, GEQRF, HOUSEHOLDER_PRODUCT
 
 
 class GeqrfResult(NamedTuple, Generic[A]):
-    """R and the reflectors in one matrix, and the reflectors' coefficients."""
+    """R and the reflectors in one matrix, and the reflectors' coefficients.
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> diffqr.geqrf([[3], [4]]).tau
+    array([1.6])
+    """
 
     H: A
     tau: A

@@ -14,7 +14,14 @@ from diffqr.ops.qr._solve import SLOGDET, SOLVE
 
 
 class SlogdetResult(NamedTuple, Generic[A]):
-    """The determinant is ``sign * exp(logabsdet)``."""
+    """The determinant is ``sign * exp(logabsdet)``.
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> float(diffqr.slogdet([[-2]]).sign)
+    -1.0
+    """
 
     sign: A
     logabsdet: A

@@ -142,5 +142,5 @@ _R_TREE = as_tree(QR_R, "r", stand_in=lambda: (_TREE, ()))
 
 def relative(name: str, portable: Callable[..., Arrays], recipe: Recipe, **changes: Any) -> Op:
     """An op with the options of `qr`, that factors a rearranged matrix by that CUDA recipe."""
-    own = {"recipes": {"cuda": recipe}, "split_forms": None, "column_major": False}
-    return replace(QR, name=name, portable=portable, **own | changes)
+    changes |= {"recipes": {"cuda": recipe}, "split_forms": None, "column_major": False}
+    return replace(QR, name=name, portable=portable, **changes)
