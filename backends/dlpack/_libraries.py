@@ -142,12 +142,9 @@ class Torch(Endpoint):
         return ROCM if self.xp.version.hip else CUDA
 
     def require_exportable(self, x: Array) -> None:
-        torch = self.xp
-        if (
-            x.requires_grad
-            or torch.func.debug_unwrap(x, recurse=False) is not x
-            or torch.autograd.forward_ad.unpack_dual(x).tangent is not None
-        ):
+        from diffqr.backends.torch._internals import may_have_tangent, unwrap
+
+        if x.requires_grad or unwrap(x) is not x or may_have_tangent(x):
             raise ValueError(
                 "from_dlpack: x needs gradients or is inside a torch.func transform, and no other "
                 "library can carry that. Pass x.detach(), outside any transform."

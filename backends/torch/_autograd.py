@@ -170,7 +170,8 @@ class OpStep(Step):
         return run_operator(self.backend, op, inputs, self.options, self.route)
 
     def constants(self, outputs: Arrays) -> Arrays:
-        return tuple([y for y, spec in zip(outputs, self.op.outputs, strict=True) if spec.constant])
+        places = self.op.constant_places
+        return places and tuple([outputs[i] for i in places])
 
     def vmap(self, inputs: Arrays, axes: Axes, size: int) -> Arrays:
         scope = Scope(self.backend, self.route)

@@ -125,6 +125,7 @@ class Op:
 
     saved_places: tuple[int, ...] = field(init=False)  # among the inputs and then the outputs
     vector_places: tuple[int, ...] = field(init=False)  # of the inputs that may be vectors
+    constant_places: tuple[int, ...] = field(init=False)  # of the outputs that are `constant`
 
     def __post_init__(self) -> None:
         if self.name in OPS:
@@ -132,7 +133,8 @@ class Op:
         names = [spec.name for spec in self.inputs + self.outputs]
         saved = () if self.rules is None else tuple(map(names.index, self.rules.saved))
         vectors = tuple(i for i, spec in enumerate(self.inputs) if spec.vector)
-        vars(self).update(saved_places=saved, vector_places=vectors)
+        constants = tuple(i for i, spec in enumerate(self.outputs) if spec.constant)
+        vars(self).update(saved_places=saved, vector_places=vectors, constant_places=constants)
         OPS[self.name] = self
         for watcher in _watchers:
             watcher(self)

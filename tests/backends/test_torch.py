@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import diffqr
+from tests.support import toy
 from tests.support.libraries import TORCH
 from tests.support.references import (
     assert_close,
@@ -209,6 +210,7 @@ OPERATORS = {
     "pivoted_qr": ([(2, 5, 3)], ("reduced", False, None)),
     "pivoted_qr_r": ([(3, 5)], ("r", False, None)),
     "least_squares": ([(5, 3), (5, 2)], (None, False)),
+    toy.PEAK.name: ([(2, 5, 3)], ()),
     "qr_stacked": ([(3, 3), (2, 3)], ("reduced", False, None)),
     "qr_stacked_r": ([(3, 3), (2, 3)], ("r", False, None)),
     "solve": ([(3, 3), (3, 2)], (True,)),

@@ -270,10 +270,8 @@ def _adopt(function: str, name: str, x: Any) -> tuple[Backend, Array]:
     if isinstance(x, Stored):
         x = x.to_dense()
     backend = find_backend(x)
-    if backend is not None:
-        storage = backend.storage(x)
-    else:
-        storage = "sparse" if is_sparse(x) else "foreign"
+    foreign = "sparse" if backend is None and is_sparse(x) else "foreign"
+    storage = foreign if backend is None else backend.storage(x)
     if storage == "dense" and backend is not None:
         return backend, x
     if storage != "foreign":

@@ -1,0 +1,1 @@
+from tests.support.engine_fixtures import *  # noqa: F403
