@@ -124,7 +124,7 @@ def test_a_pullback_in_halves_follows_the_rule(lib, shape, dtype, dead):
     r[dead, dead] = 0
     inputs = q, r, gaussian((m, p), dtype, 2), gaussian((p, n), dtype, 3)
     x_bar, _ = counted(lambda: lib.call(diffqr.qr_pullback, *inputs))
-    assert_matrices_close(x_bar, reference_pullback(*map(widen, inputs), 0), 32)
+    assert_matrices_close(x_bar, reference_pullback(*map(widen, inputs), dead), 32)
 
 
 @on_the_cpu
@@ -161,7 +161,7 @@ def test_a_pullback_gives_the_same_bits_in_any_layout(name, shape, dtype):
 
     def pullback(lay_out):
         operands = [lay_out(x) for x in inputs]
-        return machine(name, dtype).run("qr_pullback", operands, [shape], rtol=1e-4)[0]
+        return machine(name, dtype).run("qr_pullback", operands, [shape], rtol=1e-4, cutoff=0.0)[0]
 
     expected = pullback(np.ascontiguousarray)
     for lay_out in (

@@ -33,7 +33,7 @@ def factor(run, x, reflectors):
     batch, m, n = x.shape
     k = min(m, n)
     q, r = run("qr", [x], [(batch, m, k), (batch, k, n)], mode="reduced", positive=True)
-    run("qr_pullback", [q, r, q, r], [x.shape], rtol=1e-6)
+    run("qr_pullback", [q, r, q, r], [x.shape], rtol=1e-6, cutoff=1e-9)
     options = {"upper": True, "left": True, "unit_diagonal": False}
     run("solve_triangular", [r[..., :k], r], [r.shape], **options)
     if reflectors:

@@ -63,11 +63,10 @@ def lapack_geqrf(a):
     return transposed.mT, tau
 
 
-def reference_pullback(q, r, q_bar, r_bar, rtol):
-    """The rule as it is written down, for one matrix."""
+def reference_pullback(q, r, q_bar, r_bar, dead=()):
+    """The rule as it is written down, for one matrix and a list of its dead pivots."""
     k = min(r.shape)
-    size = np.abs(r)
-    dead = [size[j, j] <= rtol * min(size[:, j].max(), size[j:, j:].max()) for j in range(k)]
+    dead = np.isin(np.arange(k), dead)
     m = r_bar @ adjoint(r) - adjoint(q) @ q_bar
     skew = adjoint(m) - m
     right = q @ (np.tril(skew, -1) + np.diag(np.diag(skew)) / 2)[:, :k]

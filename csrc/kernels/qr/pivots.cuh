@@ -1,13 +1,42 @@
-// The dead-pivot mask of the derivative.
+// The dead-pivot mask of the derivative. docs/derivatives.md states the tests, and their reasons.
 #pragma once
 #include "../common/view.cuh"
 
-// 1 / conj(pivot), or zero for a dead pivot. In a substitution that zero has the same effect as
+struct Tolerances {
+  double rtol, cutoff;
+};
+
+// 1 / conj(R_jj), or zero for a dead pivot. In a substitution that zero has the same effect as
 // giving the pivot the identity's row and column, and a zero right-hand side.
-template <typename T>
-DEVICE T masked_inverse(T pivot, Real<T> column_max, Real<T> trailing_max, double rtol) {
-  const bool dead = magnitude(pivot) <= Real<T>(rtol) * fmin(column_max, trailing_max);
-  return dead ? T(0) : reciprocal(conj(pivot));
+//
+// `column` and `trailing` are the largest magnitudes in R[:, j] and R[j:, j:]. The rest is read
+// only where it can decide: row_max(i) gives that of row i of R, and above(i) gives R_ij.
+template <typename T, typename RowMax, typename Above>
+DEVICE T masked_inverse(const View<T>& q, T pivot, int j, Real<T> column, Real<T> trailing,
+                        Tolerances tolerances, RowMax&& row_max, Above&& above) {
+  using R = Real<T>;
+  const R size = magnitude(pivot), rtol = tolerances.rtol;
+  const R smallest = power_of_two<R>(1 - Format<R>::bias);
+  const R root_eps = sizeof(R) == 4 ? R(0x1.6a09e6p-12) : R(0x1p-26);
+  R limit = rtol > 0 ? smallest : R(0);
+  if (size <= rtol * column) {
+    limit = fmax(rtol * trailing, smallest * R(1 << 20) * (1 + column));
+    if (size > limit && size <= rtol * root_eps * column) {
+      int l = 0;
+#pragma unroll 1
+      while (l < j && magnitude(above(l)) != column) ++l;
+      R share = 1;  // of Q's column l, in the rows from j on
+#pragma unroll 1
+      for (int i = 0; i < j; ++i) share -= real(q.at(i, l) * conj(q.at(i, l)));
+      if (share > root_eps) limit = size;
+    }
+  }
+  if (tolerances.cutoff > 0) {
+#pragma unroll 1
+    for (int i = 0; i < j; ++i) trailing = fmax(trailing, row_max(i));
+    limit = fmax(limit, R(tolerances.cutoff) * trailing);
+  }
+  return size <= limit ? T(0) : reciprocal(conj(pivot));
 }
 
 // The largest magnitudes in an upper triangular matrix. A block takes 8 rows and 8 columns.
@@ -61,16 +90,18 @@ struct Maxima {
 template <typename T>
 struct InversePivots {
   static constexpr int repeats = 1;
-  View<T> r, maxima;
+  View<T> q, r, maxima;
   Index k;
-  double rtol;
+  Tolerances tolerances;
 
   DEVICE T operator()(Index b, Index, Index j, const T&) const {
     const View<T> mine = maxima.matrix(b);
     Real<T> trailing = 0;
 #pragma unroll 16
     for (Index i = j; i < k; ++i) trailing = fmax(trailing, real(mine.at(0, i)));
-    return masked_inverse(r.matrix(b).read(j, j), real(mine.at(1, j)), trailing, rtol);
+    return masked_inverse(
+        q.matrix(b), r.matrix(b).read(j, j), j, real(mine.at(1, j)), trailing, tolerances,
+        [&](int i) { return real(mine.at(0, i)); }, [&](int i) { return r.matrix(b).at(i, j); });
   }
 };
 

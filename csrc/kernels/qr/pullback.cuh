@@ -25,7 +25,7 @@ struct Pullback {
     View<T> q, r, q_bar, r_bar, gram, x_bar;
     Index count, pieces;  // matrices, and blocks for each
     Index m, p, n;
-    double rtol;
+    Tolerances tolerances;
   };
   struct Scratch {
     Square<T, B> x, y[Tall ? 2 : 1];
@@ -113,7 +113,9 @@ struct Pullback {
         column_max = fmax(column_max, magnitude(own.y[0].at[i][j]));
         trailing_max = fmax(trailing_max, i >= j ? own.row_max[i] : R(0));
       }
-      own.inverse[j] = masked_inverse(own.y[0].at[j][j], column_max, trailing_max, args.rtol);
+      own.inverse[j] = masked_inverse(
+          args.q.matrix(b), own.y[0].at[j][j], j, column_max, trailing_max, args.tolerances,
+          [&](int i) { return own.row_max[i]; }, [&](int i) { return own.y[0].at[i][j]; });
     }
   }
 

@@ -80,13 +80,16 @@ def geqrf(program: Program, x: View, h: View, tau: View) -> None:
     launch(program, "factor", x, None, None, h, tau, *sizes, False)
 
 
-def qr_pullback(program: Program, q: View, r: View, *others: View | None, rtol: float) -> None:
+def qr_pullback(
+    program: Program, q: View, r: View, *others: View | None, rtol: float, cutoff: float
+) -> None:
+    tolerances = float(rtol), float(cutoff)
     if takes_chunks(program.batch, q.rows, q.columns, r.columns):
         for views in _one_by_one(program, q, r, *others):
-            _pull_back_chunks(program, float(rtol), *views)
+            _pull_back_chunks(program, tolerances, *views)
         return
     sizes = program.batch, q.rows, q.columns, r.columns
-    launch(program, "pullback", q, r, *others, None, *sizes, float(rtol))
+    launch(program, "pullback", q, r, *others, None, None, *sizes, *tolerances)
 
 
 def _chunks(x: View) -> list[tuple[int, View]]:
@@ -112,7 +115,7 @@ def _gram(program: Program, q: View, q_bar: View) -> View:
 
 def _pull_back_chunks(
     program: Program,
-    rtol: float,
+    tolerances: tuple[float, float],
     q: View,
     r: View,
     q_bar: View | None,
@@ -123,8 +126,8 @@ def _pull_back_chunks(
     n, gram = q.columns, q_bar and _gram(program, q, q_bar)
     for i, (count, rows) in enumerate(_chunks(q)):
         rows_bar, out = (v and _chunks(v)[i][1] for v in (q_bar, x_bar))
-        operands = rows, r, rows_bar, r_bar, out, gram
-        launch(program, "pullback", *operands, count, rows.rows, n, n, rtol, count=count)
+        operands = rows, r, rows_bar, r_bar, out, gram, q[:n, :]
+        launch(program, "pullback", *operands, count, rows.rows, n, n, *tolerances, count=count)
 
 
 def _suits_qr(

@@ -96,13 +96,13 @@ def skew(program: Program, out: View, m: View, *, accumulate: bool) -> None:
     _map(program, "Skew", out, m, accumulate, crosswise=True)
 
 
-def inverse_pivots(program: Program, r: View, rtol: float) -> View:
-    """A row of 1 / conj(R_jj), with zeros at the dead pivots."""
+def inverse_pivots(program: Program, q: View, r: View, tolerances: tuple[float, float]) -> View:
+    """A row of 1 / conj(R_jj), with zeros at the pivots that rtol and cutoff make dead."""
     k = min(r.rows, r.columns)
     inverse, maxima, bands = program.scratch(1, k), program.scratch(2, k), ceil_div(k, _BAND)
     kernel = _maxima_kernel(program.dtype)
     program.launch(kernel, program.batch * bands, r, maxima, bands, k, r.columns)
-    _map(program, "InversePivots", inverse, r, maxima, k, float(rtol))
+    _map(program, "InversePivots", inverse, q, r, maxima, k, *tolerances)
     return inverse
 
 

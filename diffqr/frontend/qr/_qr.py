@@ -2,12 +2,13 @@
 
 from typing import Any, Generic, Literal, NamedTuple, overload
 
-from diffqr.frontend._form import Form, Stored, dense
+from diffqr.frontend._form import Form, Stored, dense, is_complex
 from diffqr.frontend.checks._call import call
+from diffqr.frontend.checks._operands import Operands
 from diffqr.frontend.checks._options import factor_options, pivot_limits
 from diffqr.frontend.checks._types import A, Operand, WithQ
 from diffqr.frontend.structured._classes import Diagonal, Structured
-from diffqr.ops import Array, Arrays, Op, Options
+from diffqr.ops import Array, Arrays, Op, Options, Scope
 from diffqr.ops.qr._conjugate import CONJUGATED
 from diffqr.ops.qr._op import QR, QR_R
 from diffqr.ops.qr._rules import QR_PULLBACK, QR_PUSHFORWARD
@@ -141,8 +142,24 @@ def structured_qr(function: str, op: Op, x: Structured, options: Options) -> Arr
     if not isinstance(x, Diagonal):
         return apply_in_place(function, op, x, options)
     # No reflector mixes rows, so each entry factors as a 1 x 1 matrix.
-    factors = call(function, op, (x.data[..., None, None],), options)
-    return tuple([Diagonal(y[..., 0, 0]) for y in factors])
+    if not options[3] or not is_complex(x.data) or x.shape[-1] == 0:  # a real sign never moves
+        factors = call(function, op, (x.data[..., None, None],), options)
+        return tuple([Diagonal(y[..., 0, 0]) for y in factors])
+    operands = Operands(function, ("x",), (x.data[..., None, :],))
+    results = [((x.shape[-1],), spec.element) for spec in op.outputs]
+    factors = operands.locally(_entries_with_cutoff, operands.arrays, results, op, options)
+    return tuple([Diagonal(operands.result(y)) for y in factors])
+
+
+def _entries_with_cutoff(scope: Scope, row: Array, op: Op, options: Options) -> Arrays:
+    """The factors of each entry, whose cutoff is relative to the largest of its row."""
+    xp, entries = scope.xp, row[..., 0, :, None, None]
+    size = xp.abs(scope.library.stop_gradient(entries))
+    dead = size <= options[3] * xp.max(size, axis=-3, keepdims=True)
+    # A cutoff of 1 takes any pivot for zero. The other call gets no small entry to divide by.
+    masked = scope.apply(op, (entries,), (*options[:3], 1.0))
+    plain = scope.apply(op, (xp.where(dead, 1.0, entries),), (*options[:3], 0.0))
+    return tuple([xp.where(dead, y, z)[..., 0, 0] for y, z in zip(masked, plain, strict=True)])
 
 
 def qr_pullback(

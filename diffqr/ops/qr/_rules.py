@@ -12,11 +12,9 @@ from diffqr.core.cpu import qr as cpu
 from diffqr.core.cuda.qr import recipes as cuda
 from diffqr.ops._matrices import (
     adjoint,
-    extremes,
     identity,
     is_complex,
     is_empty,
-    leading,
     pad_columns,
     total,
     zeros,
@@ -26,16 +24,10 @@ from diffqr.ops._scope import Scope
 from diffqr.ops._spec import Array, Arrays, Options, Spec
 from diffqr.ops._team import Blocks, Team
 from diffqr.ops.blas._matmul import MATMUL, matmul
-from diffqr.ops.blas._triangular import solve_triangular
+from diffqr.ops.qr._dead import EPS, divider, is_eager, threshold
 
-EPS = {"float32": 2.0**-23, "complex64": 2.0**-23, "float64": 2.0**-52, "complex128": 2.0**-52}
 # Pivots from which skipping a block of zeros repays the copies; measured in torch on Zen 3.
 _FEWEST_HALVED = 384
-
-
-def threshold(rtol: float | None, k: int, eps: float) -> float:
-    """`rtol`, or its default for k pivots."""
-    return max(32.0, 8 * k**0.5) * eps if rtol is None else rtol
 
 
 def _low(xp: Any, x: Array) -> Array:
@@ -44,60 +36,6 @@ def _low(xp: Any, x: Array) -> Array:
     x = xp.matrix_transpose(x)
     above = xp.triu(x, k=1)
     return xp.matrix_transpose((xp.triu(x) + above) / 2 if is_complex(xp, x) else above)
-
-
-def _dead_pivots(xp: Any, size: Array, rtol: float, cutoff: float) -> Array:
-    """Where ``|R_jj| <= rtol * min(max|R[:, j]|, max|R[j:, j:]|)``, given k rows of ``|R|``.
-
-    A pivot of at most ``cutoff * max|R|`` is dead too.
-    """
-    square = size[..., : size.shape[-2]]
-    row_maxima = xp.broadcast_to(xp.max(size, axis=-1, keepdims=True), square.shape)
-    reference = xp.minimum(xp.max(square, axis=-2), xp.max(xp.tril(row_maxima), axis=-2))
-    bound = rtol * reference
-    if cutoff:
-        bound = xp.maximum(bound, cutoff * xp.max(row_maxima, axis=-2))
-    return xp.linalg.diagonal(square) <= bound
-
-
-def _is_eager(scope: Scope, r: Array) -> bool:
-    """Whether BLAS runs each step at once."""
-    return scope.may_branch and scope.library.uses_lapack(r)
-
-
-def _mask(scope: Scope, r: Array, rtol: float | None, cutoff: float) -> Arrays:
-    """R1 with the identity at its dead pivots, and a row of ones at the others, or None for all."""
-    xp, k = scope.xp, min(r.shape[-2:])
-    values, r1 = scope.library.stop_gradient(r[..., :k, :]), r[..., :k, :k]
-    rtol = threshold(rtol, k, float(xp.finfo(r.dtype).eps))
-    if _is_eager(scope, r):
-        pivot, entry = extremes(xp, values)
-        if pivot > max(rtol, cutoff) * entry:
-            return r1, None
-    dead = _dead_pivots(xp, xp.abs(values), rtol, cutoff)
-    columns, rows = dead[..., None, :], dead[..., None]
-    r1 = xp.where(rows | columns, identity(scope, k, k, r), r1)
-    return r1, scope.library.cast(~columns, r.dtype)
-
-
-def divider(
-    scope: Scope, r: Array, rtol: float | None, cutoff: float, *, adjoint: bool
-) -> Callable[[Array], Array]:
-    """``b -> b R1^-1`` or ``b R1^-H`` over the live pivots; the columns of dead ones are zero.
-
-    A `b` with fewer than k columns is divided by that leading block of R1.
-    """
-    if is_empty(r):
-        return lambda b: b
-    r1, live = _mask(scope, r, rtol, cutoff)
-
-    def divide(b: Array) -> Array:
-        k = b.shape[-1]
-        if live is not None:
-            b = b * leading(live, 1, k)  # several times as fast as a where
-        return solve_triangular(scope, leading(r1, k, k), b, left=False, adjoint=adjoint)
-
-    return divide
 
 
 # With a `half`, these two skip a triangle's largest block of zeros, and sum in place.
@@ -136,7 +74,7 @@ def _pullback(scope: Scope, q: Array, r: Array, q_bar: Array, r_bar: Array, *lim
     k = min(p, n)
     if is_empty(r) or (q_bar is None and r_bar is None):
         return (zeros(scope, (*q.shape[:-1], n), q),)
-    half = k // 2 if m == k >= _FEWEST_HALVED and _is_eager(scope, r) else 0
+    half = k // 2 if m == k >= _FEWEST_HALVED and is_eager(scope, r) else 0
 
     def block(rows: int, columns: int) -> Arrays:
         """The leading block of -M, and of Q^H Qbar, which only a tall matrix may use."""
@@ -155,7 +93,7 @@ def _pullback(scope: Scope, q: Array, r: Array, q_bar: Array, r_bar: Array, *lim
         low = _low(xp, left - adjoint(xp, top))
         return low - overlap if tall else low
 
-    divide = divider(scope, r, *limits, adjoint=True)
+    divide = divider(scope, q, r, *limits, adjoint=True)
     x_bar = matmul(scope, q, _plus_quotient(scope, r_bar, divide, coefficients(), n, half))
     return (x_bar + divide(q_bar) if tall else x_bar,)
 
@@ -163,7 +101,7 @@ def _pullback(scope: Scope, q: Array, r: Array, q_bar: Array, r_bar: Array, *lim
 def _pullback_plan(
     dtype: str, p: int, n: int, rtol: float | None, cutoff: float, **_: Any
 ) -> dict[str, Any]:
-    return {"rtol": threshold(rtol, min(p, n), EPS[dtype])}
+    return {"rtol": threshold(rtol, min(p, n), EPS[dtype]), "cutoff": cutoff}
 
 
 def _pushforward(scope: Scope, q: Array, r: Array, dx: Array, *limits: Any) -> Arrays:
@@ -176,7 +114,7 @@ def _pushforward(scope: Scope, q: Array, r: Array, dx: Array, *limits: Any) -> A
     k = min(p, n)
     if is_empty(r):
         return xp.zeros_like(q), xp.zeros_like(r)
-    y = divider(scope, r, *limits, adjoint=False)(dx[..., :k])
+    y = divider(scope, q, r, *limits, adjoint=False)(dx[..., :k])
     c = matmul(scope, q, y, adjoint_a=True)
     low = _low(xp, c)
     w = low - adjoint(xp, pad_columns(scope, low[..., :k, :], p))  # W[:, :k]; R[k:] is zero
@@ -204,18 +142,18 @@ def _unit(scope: Scope, r: Array) -> Array:
 
 def _small_pullback(limits: Options, scope: Scope, r: Array, g: Array, r_bar: Array) -> Arrays:
     (x_bar,) = scope.apply(QR_PULLBACK, (_unit(scope, r), r, g, r_bar), limits)
-    return (x_bar if g is None else x_bar - divider(scope, r, *limits, adjoint=True)(g),)
+    return (x_bar if g is None else x_bar - divider(scope, None, r, *limits, adjoint=True)(g),)
 
 
 def _small_pushforward(limits: Options, scope: Scope, r: Array, g: Array) -> Arrays:
     dq, dr = scope.apply(QR_PUSHFORWARD, (_unit(scope, r), r, g), limits)
-    return dq - divider(scope, r, *limits, adjoint=False)(g), dr
+    return dq - divider(scope, None, r, *limits, adjoint=False)(g), dr
 
 
 def _tall_part(
     limits: Options, adjoint: bool, scope: Scope, q: Array, small: Array, y: Array, r: Array
 ) -> Arrays:
-    return (matmul(scope, q, small) + divider(scope, r, *limits, adjoint=adjoint)(y),)
+    return (matmul(scope, q, small) + divider(scope, None, r, *limits, adjoint=adjoint)(y),)
 
 
 def pull_back_rows(team: Team, values: Sequence[Blocks], op: Op, limits: Options) -> Any:

@@ -43,17 +43,26 @@ BOTH = (False, True)
 )
 def test_pullback_follows_the_rule(name, shape, dtype):
     m, p, n = shape
-    q = np.linalg.qr(widen(gaussian((3, m, p), dtype))).Q.astype(dtype)
-    r = upper_triangle(3, p, n, dtype)
-    r[1, 1, 1] = 1e-6  # dead
+    q = widen(gaussian((6, m, p), dtype))
+    q[3, :, 0] = 1
+    q = np.linalg.qr(q).Q.astype(dtype)
+    r, last, info = upper_triangle(6, p, n, dtype), min(p, n) - 1, np.finfo(dtype)
+    r[1, :2, 1] = 0.5, 1e-6
     r[2, :, 2] *= 1e-6  # small, but alive beside its own column
     r[2, 0, 0] = 0
+    r[3:5, last] *= 1e-20  # the largest of its trailing block: noise, unless its row is small
+    r[3:5, 0, last], q[4] = 2, np.eye(m, p)
+    r[5, :, 1] *= info.smallest_normal / 4
+    dead = [[], [1], [0], [last], [], [1]]
     bars = gaussian(q.shape, dtype, 2), gaussian(r.shape, dtype, 3)
-    for given in (True, True), (True, False), (False, True):
+    for given, cutoff in ((True, True), 0.0), ((True, False), 0.0), ((False, True), 1e-5):
+        if cutoff:
+            dead[2], dead[4] = [0, 2], [last]
         inputs = [q, r, *(bar if on else None for bar, on in zip(bars, given, strict=True))]
-        (x_bar,) = machine(name, dtype).run("qr_pullback", inputs, [(3, m, n)], rtol=1e-4)
+        run = machine(name, dtype).run
+        (x_bar,) = run("qr_pullback", inputs, [(6, m, n)], rtol=1e-4, cutoff=cutoff)
         dense = map(widen, (q, r, bars[0] * given[0], bars[1] * given[1]))
-        expected = np.stack([reference_pullback(*x, 1e-4) for x in zip(*dense, strict=True)])
+        expected = np.stack([reference_pullback(*x) for x in zip(*dense, dead, strict=True)])
         assert_matrices_close(x_bar, expected, 16 + 2 * np.sqrt(m))
 
 

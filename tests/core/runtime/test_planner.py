@@ -33,7 +33,7 @@ def program(op, batch, m, n, dtype="float32", limits=HOPPER):
     layouts, options = {
         "qr": ([x, q, r], {"mode": "reduced", "positive": False}),
         "geqrf": ([x, x, core.Layout.dense((batch, k))], {}),
-        "qr_pullback": ([q, r, q, r, x], {"rtol": 0.0}),
+        "qr_pullback": ([q, r, q, r, x], {"rtol": 0.0, "cutoff": 0.0}),
     }[op]
     return cuda_program(limits, op, dtype, layouts, **options), layouts
 

@@ -23,17 +23,19 @@ def qr_pullback(
     x_bar: View,
     *,
     rtol: float,
+    cutoff: float,
 ) -> None:
     if x_bar.empty:
         return
     if not q_bar and not r_bar:
         return maps.copy(program, x_bar, None)
-    if pullback.try_launch(program, q, r, q_bar, r_bar, x_bar, rtol):
+    tolerances = float(rtol), float(cutoff)
+    if pullback.try_launch(program, q, r, q_bar, r_bar, x_bar, tolerances):
         return
     p, n = r.rows, r.columns
     k = min(p, n)
     tall = q_bar is not None and q.rows > p
-    inverse = maps.inverse_pivots(program, r, rtol)
+    inverse = maps.inverse_pivots(program, q, r, tolerances)
     s = program.scratch(p, k)
 
     with program.scope():

@@ -59,9 +59,9 @@ def try_launch(
     q_bar: View | None,
     r_bar: View | None,
     x_bar: View,
-    rtol: float,
+    tolerances: tuple[float, float],
 ) -> bool:
-    """Add the step, unless the problem does not suit the kernel."""
+    """Add the step, unless the problem does not suit the kernel. `tolerances` are rtol, cutoff."""
     limits, batch = program.limits, program.batch
     m, p, n = q.rows, q.columns, r.columns
     size = next((size for size in _TEAMS if size >= p), None)
@@ -85,5 +85,5 @@ def try_launch(
         gemm.multiply(program, gram, q.H, q_bar)
     blocks = ceil_div(batch * sharers, kernel.teams) * pieces
     views = q, r, q_bar, r_bar, gram, x_bar
-    program.launch(kernel, blocks, *views, batch, pieces, m, p, n, float(rtol))
+    program.launch(kernel, blocks, *views, batch, pieces, m, p, n, *tolerances)
     return True
