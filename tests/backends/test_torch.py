@@ -211,6 +211,7 @@ OPERATORS = {
     "pivoted_qr_r": ([(3, 5)], ("r", False, None)),
     "least_squares": ([(5, 3), (5, 2)], (None, False)),
     toy.PEAK.name: ([(2, 5, 3)], ()),
+    "null_space": ([(5, 3)], (None,)),
     "qr_stacked": ([(3, 3), (2, 3)], ("reduced", False, None)),
     "qr_stacked_r": ([(3, 3), (2, 3)], ("r", False, None)),
     "solve": ([(3, 3), (3, 2)], (True,)),

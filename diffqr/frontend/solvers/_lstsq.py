@@ -1,17 +1,15 @@
 """Least squares, at any rank and with damping."""
 
-import functools
 from numbers import Number
 from typing import Generic, NamedTuple
 
-from diffqr import ops
-from diffqr.frontend._form import is_complex
 from diffqr.frontend.checks._call import call
 from diffqr.frontend.checks._operands import Operands
 from diffqr.frontend.checks._options import amount, flag, tolerance
 from diffqr.frontend.checks._types import A, Operand
 from diffqr.ops import Array, Arrays, Op, Options, Scope
 from diffqr.ops.blas._matmul import MATMUL
+from diffqr.ops.qr._damped import damped_lstsq
 from diffqr.ops.qr._lstsq import LSTSQ
 from diffqr.ops.qr._op import QR_R
 from diffqr.ops.qr._rules import DEFAULT_LIMITS
@@ -33,43 +31,37 @@ class LstsqResult(NamedTuple, Generic[A]):
     rank: Array
 
 
-def _damped(scope: Scope, a: Array, b: Array, damp: Array, options: Options) -> Arrays:
-    """The outputs of the op for the damped system, with the residuals of the original."""
-    xp, (m, n), k = scope.xp, a.shape[-2:], min(a.shape[-2:])
-    ridge = ops.identity(scope, k, k, a)[(*[None] * (a.ndim - 2), ...)] * damp
-    batch = ops.common_batch((a, ridge), a.ndim - 2)  # b may have more, over which both are shared
-    a, ridge = ops.stretch(scope, a, batch), ops.stretch(scope, ridge, batch)
-    apply = functools.partial(ops.apply_broadcast, scope)
-    if m < n:  # the shortest (x, y) with a x + damp y = b, which keeps the system small
-        both, _, rank = apply(LSTSQ, (xp.concat([a, ridge], axis=-1), b), options)
-        # Under heavy damping x is lost in the rounding of y, but it also equals (a / damp)^H y.
-        weight = ridge[..., :1, :1] if k else ops.zeros(scope, (*batch, 1, 1), a)
-        heavy = xp.all(xp.abs(a) < xp.abs(weight), axis=(-2, -1), keepdims=True)
-        factors = a / xp.where(heavy, weight, 1.0), both[..., n:, :]
-        x = xp.where(heavy, apply(MATMUL, factors, (True, False))[0], both[..., :n, :])
-    else:  # Reflectors keep small rows accurate only if the large ones come first.
-        zeros = ops.zeros(scope, (*b.shape[:-2], n, b.shape[-1]), b)
-        system = xp.concat([ridge, a], axis=-2), xp.concat([zeros, b], axis=-2)
-        x, _, rank = apply(LSTSQ, system, options)
-    misses = apply(MATMUL, (a, x), (False, False))[0] - b
-    # abs would lose the second derivative at a zero.
-    parts = (xp.real(misses), xp.imag(misses)) if is_complex(misses) else (misses,)
-    return x, sum([xp.sum(part * part, axis=-2) for part in parts]), rank
-
-
 def _join(scope: Scope, a: Array, b: Array) -> Arrays:
-    return (scope.xp.concat([a, b], axis=-1),)
+    xp = scope.xp
+    return (xp.concat([a, xp.where(xp.isfinite(b), b, 0.0) if b.shape[-1] > 1 else b], axis=-1),)
+
+
+def _ones(scope: Scope, b: Array) -> Arrays:
+    return (scope.xp.ones_like(scope.library.stop_gradient(b)[..., :1]),)
+
+
+def _not_finite(scope: Scope, b: Array) -> Arrays:
+    return (scope.library.cast(~scope.xp.isfinite(b), b.dtype),)
+
+
+def _spoil(scope: Scope, c: Array, counts: Array) -> Arrays:
+    return (scope.xp.where(counts == 0, c, scope.xp.nan),)
 
 
 def _shorten(operands: Operands, a: Array, b: Array) -> Arrays:
     """An equivalent problem whose rows are not split over devices."""
-    backend, n = operands.backend, a.shape[-1]
+    backend, n, sides = operands.backend, a.shape[-1], b.shape[-1]
     if not any([axis >= x.ndim - 2 for x in (a, b) for axis in backend.split_axes(x)]):
         return a, b
     # The solution, residuals and rank depend on [a, b] only through its Gram matrix.
-    both = backend.by_rows(_join, (a, b), n + b.shape[-1])
+    both = backend.by_rows(_join, (a, b), n + sides)
     (r,) = operands.run(QR_R, (both,), ("r", False, *DEFAULT_LIMITS))
-    return r[..., :n], r[..., n:]
+    c = r[..., n:]
+    if sides > 1:  # a NaN would have reached the other columns, so it is put back only now
+        flags = backend.by_rows(_ones, (b,), 1), backend.by_rows(_not_finite, (b,), sides)
+        counts = operands.run(MATMUL, flags, (True, False))
+        (c,) = operands.locally(_spoil, (c, *counts), [(c.shape[-2:], "working")])
+    return r[..., :n], c
 
 
 def _apply(operands: Operands, op: Op, options: Options, damp: float = 0.0) -> Arrays:
@@ -81,7 +73,7 @@ def _apply(operands: Operands, op: Op, options: Options, damp: float = 0.0) -> A
         shapes = op.shapes([a.shape[-2:], b.shape[-2:]], options)
         results = [(shape, spec.element) for shape, spec in zip(shapes, op.outputs, strict=True)]
         arguments = (options,) if damping else (damp, options)
-        outputs = operands.locally(_damped, (a, b, *damping), results, *arguments)
+        outputs = operands.locally(damped_lstsq, (a, b, *damping), results, *arguments)
     else:
         outputs = operands.run(op, (a, b), options)
     return operands.results(op, options, outputs, lacking)
@@ -111,7 +103,7 @@ def lstsq(
         times the first. The default is ``max(32, 8 sqrt(min(m, n))) * eps``.
     assume_full_rank : bool
         Skip the pivoting, and report a rank of ``min(m, n)``. If the rank is lower, the solution
-        is huge or not finite.
+        is huge or not finite, or with damping has errors of ``eps |a| |b| / damp^2``.
 
     Returns
     -------

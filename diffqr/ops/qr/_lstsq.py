@@ -1,13 +1,11 @@
 """Least squares at any rank, with static shapes.
 
-With D the norms of the columns, a pivoted QR gives A D^-1 P = Q [R11 R12; 0 R22], where R22 holds
-the pivots that count as zero. Without it, the least-squares solutions are those of
+In the letters of `_rank.py`, the least-squares solutions are those of
 
-    W P^T x = y,        W = [I K] P^T D P,        K = R11^-1 R12,        y = R11^-1 (Q^H b)[:rank].
+    W P^T x = y,        y = R11^-1 (Q^H b)[:rank].
 
 The shortest is P Z U^-H y, from W^H = Z U. At full rank W is diagonal, so that step is exact, and
-the result is as accurate as a plain substitution however the columns are scaled. Entries of K at
-the level of rounding are dropped: D could magnify them into a dependence that A does not have.
+the result is as accurate as a plain substitution however the columns are scaled.
 """
 
 from typing import Any
@@ -18,8 +16,6 @@ from diffqr.ops._matrices import (
     column_scales,
     identity,
     is_empty,
-    pad_columns,
-    take_columns,
     total,
     zeros,
 )
@@ -28,55 +24,37 @@ from diffqr.ops._scope import Scope
 from diffqr.ops._spec import Array, Arrays, Spec
 from diffqr.ops.blas._matmul import matmul
 from diffqr.ops.blas._triangular import solve_triangular
+from diffqr.ops.qr._dead import EPS
 from diffqr.ops.qr._op import QR
-from diffqr.ops.qr._pivoted import QR_PIVOTED
-from diffqr.ops.qr._rules import EPS, EXACT_ZEROS, threshold
+from diffqr.ops.qr._rank import (
+    UNMASKED,
+    Revealed,
+    find_rank,
+    leading_mask,
+    limits,
+    reveal,
+    row_space,
+    unpermute_rows,
+)
 from diffqr.ops.qr._solve import reduce_rows, solve_full_rank
-
-# The rank is decided here, and not again by QR's derivative.
-_UNMASKED = "reduced", False, *EXACT_ZEROS
-
-
-def _limits(rtol: float | None, k: int, eps: float) -> tuple[float, float]:
-    """The relative size of a dead pivot, and the size of an entry of K that is dropped."""
-    rtol = threshold(rtol, k, eps)
-    return rtol, min(rtol, threshold(None, k, eps))
 
 
 def _plan(
     dtype: str, m: int, n: int, rtol: float | None, full_rank: bool, **_: Any
 ) -> dict[str, Any]:
-    rtol, noise = _limits(rtol, min(m, n), EPS[dtype])
+    rtol, noise = limits(rtol, min(m, n), EPS[dtype])
     return {"rtol": rtol, "noise": noise, "full_rank": full_rank}
 
 
-def _shortest(scope: Scope, a: Array, b: Array, rank: Array, rtol: float | None) -> Arrays:
-    """The solution and the rank. No `b` is the identity, and no `rank` is found from `rtol`."""
-    xp, library, n, k = scope.xp, scope.library, a.shape[-1], min(a.shape[-2:])
-    constant = library.stop_gradient(a)
-    scales = column_scales(xp, constant)
-    norms = xp.linalg.vector_norm(constant * (1 / scales), axis=-2, keepdims=True)
-    norms = xp.where(norms == 0, 1.0, norms)
-    q, r, order = scope.apply(QR_PIVOTED, (a * (1 / scales) / norms,), _UNMASKED)
-    rtol, noise = _limits(rtol, k, float(xp.finfo(norms.dtype).eps))
-    if rank is None:
-        pivots = xp.abs(xp.linalg.diagonal(r))
-        alive = xp.astype(~(pivots <= rtol * pivots[..., :1]), order.dtype)
-        rank = xp.sum(alive, axis=-1, dtype=order.dtype)
-    columns = xp.arange(n, device=library.device(a)) < rank[..., None, None]
-    rows, unit = xp.matrix_transpose(columns[..., :k]), identity(scope, k, k, a)
-
+def _shortest(scope: Scope, factors: Revealed, b: Array, rank: Array, rtol: float | None) -> Array:
+    """The solution at that rank. No `b` is the identity."""
+    xp, (q, r, order, _), k = scope.xp, factors, factors.r.shape[-2]
     c = adjoint(xp, q) if b is None else matmul(scope, q, b, adjoint_a=True)
-    given = xp.where(rows, xp.concat([r, c], axis=-1), 0.0)
-    solved = solve_triangular(scope, xp.where(columns[..., :k], r[..., :k], unit), given)
-    w, y = solved[..., :n], solved[..., n:]
-    constant = library.stop_gradient(w)
-    w = w - xp.where(xp.abs(constant) <= noise, constant, 0.0)
-    w = xp.where(columns, pad_columns(scope, unit, n), w) * take_columns(xp, norms * scales, order)
-    z, u = scope.apply(QR, (adjoint(xp, w),), _UNMASKED)
-    y = solve_triangular(scope, xp.where(columns[..., :k], u, unit), y, adjoint=True)
-    x = xp.matrix_transpose(matmul(scope, z, y))
-    return xp.matrix_transpose(take_columns(xp, x, xp.argsort(order, axis=-1))), rank
+    live = leading_mask(scope, rank, r)
+    z, u, y = row_space(scope, factors, live, c, rtol)
+    u = xp.where(live[..., :k], u, identity(scope, k, k, r))
+    y = solve_triangular(scope, u, y, adjoint=True)
+    return unpermute_rows(scope, matmul(scope, z, y), order)
 
 
 def _portable(scope: Scope, a: Array, b: Array, rtol: float | None, full_rank: bool) -> Arrays:
@@ -87,15 +65,15 @@ def _portable(scope: Scope, a: Array, b: Array, rtol: float | None, full_rank: b
         x = zeros(scope, (*a.shape[:-2], n, b.shape[-1]), a)
     elif full_rank:
         x = solve_full_rank(scope, adjoint(xp, a) if m < n else a, b, m < n)
-    elif m <= n:
-        x, rank = _shortest(scope, a, b, None, rtol)
     else:
-        r, c = reduce_rows(scope, a, b)
-        x, rank = _shortest(scope, r, c, None, rtol)
-        # At full rank a plain substitution is free of the second factorisation's rounding.
-        shrink = 1 / column_scales(xp, scope.library.stop_gradient(r))
-        plain = solve_triangular(scope, r * shrink, c) * xp.matrix_transpose(shrink)
-        x = xp.where(rank[..., None, None] == n, plain, x)
+        r, c = reduce_rows(scope, a, b) if m > n else (a, b)
+        factors = reveal(scope, r)
+        rank = find_rank(scope, a, factors, rtol)
+        x = _shortest(scope, factors, c, rank, rtol)
+        if m > n:  # at full rank a plain substitution is free of the second factors' rounding
+            shrink = 1 / column_scales(xp, scope.library.stop_gradient(r))
+            plain = solve_triangular(scope, r * shrink, c) * xp.matrix_transpose(shrink)
+            x = xp.where(rank[..., None, None] == n, plain, x)
     residuals = xp.sum(xp.abs(b - matmul(scope, a, x)) ** 2, axis=-2)
     return x, residuals, rank
 
@@ -113,11 +91,11 @@ class _Derivative:
         xp, (a, b, x, rank) = scope.xp, saved
         m, n = a.shape[-2:]
         if full_rank:
-            q, r = scope.apply(QR, (adjoint(xp, a) if m < n else a,), _UNMASKED)
+            q, r = scope.apply(QR, (adjoint(xp, a) if m < n else a,), UNMASKED)
             inverse = solve_triangular(scope, r, adjoint(xp, q))
             self.inverse = adjoint(xp, inverse) if m < n else inverse
         else:
-            self.inverse = _shortest(scope, a, None, rank, rtol)[0]
+            self.inverse = _shortest(scope, reveal(scope, a), None, rank, rtol)
         size = xp.max(column_scales(xp, scope.library.stop_gradient(a)), axis=-1, keepdims=True)
         self.unit_inverse, self.shrink = self.inverse * size, 1 / size
         # Where E or I - G A vanishes, G would magnify its rounding errors.

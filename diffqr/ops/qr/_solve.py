@@ -22,8 +22,12 @@ def reduce_rows(scope: Scope, a: Array, b: Array) -> Arrays:
     """
     xp, n, count = scope.xp, a.shape[-1], leaf_count(a)
     if count == 1 and b.shape[-1] <= max(n, _FEW):
+        # A library's reflectors for the columns of b could carry a NaN from one to the others.
+        finite = xp.all(xp.isfinite(b), axis=-2, keepdims=True) if b.shape[-1] > 1 else None
+        b = b if finite is None else xp.where(finite, b, 0.0)
         h = scope.apply(GEQRF, (xp.concat([a, b], axis=-1),))[0]
-        return xp.triu(h[..., :n, :n]), h[..., :n, n:]
+        c = h[..., :n, n:]
+        return xp.triu(h[..., :n, :n]), c if finite is None else xp.where(finite, c, xp.nan)
     if count == 1:
         h, tau = scope.apply(GEQRF, (a,))
         (c,) = scope.apply(APPLY_Q, (h, tau, b), (True, True))

@@ -13,9 +13,14 @@ from diffqr.ops.qr._rules import DEFAULT_LIMITS
 _LEAF = 128  # the fewest rows of a leaf
 
 
+def leaf_height(a: Array) -> int:
+    """The most rows of a leaf."""
+    return max(_LEAF, 8 * a.shape[-1])
+
+
 def leaf_count(a: Array) -> int:
     """The number of leaves for an `a` that is not empty."""
-    return -(-a.shape[-2] // max(_LEAF, 8 * a.shape[-1]))
+    return -(-a.shape[-2] // leaf_height(a))
 
 
 def cut_leaves(scope: Scope, x: Array, count: int) -> Array:

@@ -111,6 +111,25 @@ def test_deficient_rank_keeps_the_product_the_gram_matrix_and_its_gradient(engin
     assert_traffic(engine, traffic, [("all-gather", 3 * engine.shards * 2 * 4 * 4)])
 
 
+def test_equal_rows_and_a_cutoff_keep_gradients_in_range(engine):
+    a = np.stack([np.ones((48, 8)), gaussian((48, 8)) * np.where(np.arange(8) == 3, 1e-6, 1)])
+    a = a.astype("float32")
+    x, f = engine.put(a, None, ALL), partial(diffqr.qr, cutoff=1e-5)
+    r_bar = engine.put(2 * engine.get(engine.run(diffqr.qr, x)[0][1]))
+    assert_close(engine.get(engine.pull(partial(diffqr.qr, mode="r"), [x], [r_bar])[1][0]), 2 * a)
+    _, (x_bar,), _ = engine.pull(f, [x], [engine.put(a[::-1].copy(), None, ALL), None])
+    assert np.abs(engine.get(x_bar)).max() < 1e2
+
+
+def test_on_split_rows_a_nan_stays_in_its_right_hand_side(engine):
+    a, b = gaussian((40, 3)), gaussian((40, 2), seed=1)
+    b[25, 0] = np.nan
+    results, _ = engine.run(diffqr.lstsq, engine.put(a, ALL), engine.put(b, ALL))
+    x, residuals, rank = map(engine.get, results)
+    assert np.isnan(x[:, 0]).all() and np.isnan(residuals[0]) and rank == 3
+    assert_close(np.append(x[:, 1], residuals[1]), np.hstack(np.linalg.lstsq(a, b[:, 1])[:2]))
+
+
 def test_batch_and_rows_can_both_be_split_and_a_nan_stays_in_its_matrix(engine):
     a = gaussian((4, 30, 3))
     spoilt = a.copy()
