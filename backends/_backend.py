@@ -75,6 +75,10 @@ class Backend(Library):
         """The library's common dtype; TypeError if it has none."""
         return self.xp.result_type(a, b)
 
+    def is_weak(self, x: Array) -> bool:
+        """Whether `x` stands for a Python number, which has no precision of its own."""
+        return False
+
     def element_dtype(self, element: Element, working: Any, like: Array) -> Any:
         if element == "index":
             return self.index_dtype(like)

@@ -13,8 +13,6 @@ from tests.support.libraries import LIBRARIES, load
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # Tuning each small product would be most of the time that JAX spends compiling for it.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
-# A small pool of CPU threads can hang JAX's batched LAPACK; see docs/limits.md.
-os.environ.setdefault("PJRT_NPROC", "16")
 
 WHEN = {"portable": "never", "core": "always", "auto": "auto"}
 

@@ -12,6 +12,7 @@ from diffqr.backends._backend import Backend
 from diffqr.backends._masks import pick
 from diffqr.backends._registry import CONTAINERS
 from diffqr.backends._route import Mirror, mirror_route
+from diffqr.backends.jax._pool import in_turns, is_whole
 from diffqr.backends.jax._primitives import Value
 from diffqr.backends.jax._routines import ROUTINES
 from diffqr.ops import Array, Arrays, Op, Options
@@ -47,7 +48,7 @@ class JaxBackend(Backend):
 
     on_mesh: ClassVar[Backend]
     may_be_split = True
-    routines = ROUTINES
+    routines = {name: f if name == "matmul" else in_turns(f) for name, f in ROUTINES.items()}  # noqa: RUF012
 
     def for_call(self, function: str, names: Sequence[str], arrays: list[Array]) -> Backend:
         for x in arrays:
@@ -68,8 +69,10 @@ class JaxBackend(Backend):
         return jax.dtypes.canonicalize_dtype(int)
 
     def may_merge_axes(self, x: Array) -> bool:
-        mesh = jax.typeof(x).sharding.mesh
-        return all(mesh.shape[axis] == 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+        return is_whole(x)
+
+    def is_weak(self, x: Array) -> bool:
+        return x.ndim == 0 and jax.typeof(x).weak_type
 
     def location(self, x: Array) -> Any:
         if isinstance(x, jax.core.Tracer) or not getattr(x, "committed", False):

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from diffqr.backends._backend import Backend
 from diffqr.backends._masks import merge, pick
 from diffqr.backends.jax._library import BACKEND, JaxBackend, vary
-from diffqr.backends.jax._primitives import Value
+from diffqr.backends.jax._primitives import Value, broadcasting
 from diffqr.backends.sharded._backend import Job, ShardedBackend, Splits, run_on_blocks
 from diffqr.ops import Array, Arrays, SplitForm, Team
 
@@ -45,7 +45,8 @@ class _Devices(Team):
         self.fans = (count,)
 
     def each(self, function: Callable[..., Arrays], count: int, *values: Array) -> Arrays:
-        return run_on_blocks(function, BACKEND, self.job.route, len(self.job.batch), values)
+        with broadcasting():
+            return run_on_blocks(function, BACKEND, self.job.route, len(self.job.batch), values)
 
     def gather(self, level: int, value: Array, heights: Sequence[int]) -> Array:
         axis = value.ndim - 2

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -28,6 +29,11 @@ from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape, apply_
 
 Mask = tuple[bool, ...]
 Result = tuple[Shape, Any]  # and its dtype
+
+
+def broadcasting() -> AbstractContextManager[Any]:
+    """A block for formulas, which add leading axes as the Array API does, whatever the user set."""
+    return jax.numpy_rank_promotion("allow")
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,8 @@ class Value:
         return self.portable(Scope(self.library), *operands)
 
     def portable(self, scope: Scope, *operands: Array) -> Arrays:
-        return self.op.portable(scope, *merge(self.present, operands), *self.options)
+        with broadcasting():
+            return self.op.portable(scope, *merge(self.present, operands), *self.options)
 
     def results(self, avals: Sequence[Any]) -> list[Result]:
         op, first = self.op, avals[0]
@@ -101,7 +108,8 @@ class Derivative:
         function, vectors = self._by_rules, (0,) * (len(operands) - self.saved_count)
         for mask in reversed(self.mapped):
             function = jax.vmap(function, (*(0 if has else None for has in mask), *vectors))
-        return function(*operands)
+        with broadcasting():
+            return function(*operands)
 
     def _by_rules(self, *operands: Array) -> Arrays:
         value, rules = self.value, self.value.op.rules

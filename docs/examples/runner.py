@@ -6,7 +6,6 @@ in NumPy, and `iterate` does the work in between on the chosen backend.
 
 import argparse
 import contextlib
-import os
 import statistics
 import sys
 import time
@@ -46,8 +45,6 @@ def _prepared(step: Step, backend: str) -> Iterator[Step]:
     if backend != "jax":
         yield step
         return
-    # A small pool of CPU threads can hang JAX's batched LAPACK; see docs/limits.md.
-    os.environ.setdefault("PJRT_NPROC", str(max(16, os.cpu_count() or 1)))
     import jax
 
     with jax.enable_x64(True):

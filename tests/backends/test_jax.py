@@ -138,3 +138,34 @@ print(core.run_count(), events.count("/jax/compilation_cache/cache_hits"))
 def test_a_second_process_runs_the_core_from_the_persistent_cache(lib, tmp_path):
     outputs = [run_python(CACHED_PROGRAM, lib.platform, tmp_path).split() for _ in range(2)]
     assert outputs == [["2", "0"], ["2", "1"]]
+
+
+ON_TWO_THREADS = """
+import faulthandler
+
+import jax
+import numpy as np
+
+import diffqr
+
+faulthandler.dump_traceback_later(120, exit=True)
+rng = np.random.default_rng(0)
+a, b = rng.standard_normal((2000, 16, 16)) + 8 * np.eye(16), rng.standard_normal((2000, 16, 1))
+expected = np.linalg.solve(a.mT, np.ones_like(b)) @ -np.linalg.solve(a, b).mT
+with diffqr.use_core("never"):
+    gradient = jax.jit(jax.value_and_grad(lambda a, b: diffqr.lstsq(a, b).solution.sum()))
+    errors = [np.abs(gradient(a, b)[1] - expected).max() for _ in range(3)]
+print(max(errors) / np.abs(expected).max())
+"""
+
+
+def test_batched_lapack_does_not_fill_a_pool_of_two_threads():
+    assert float(run_python(ON_TWO_THREADS, PJRT_NPROC="2", JAX_PLATFORMS="cpu")) < 1e-4
+
+
+@pytest.mark.routes("portable")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_python_number_that_jit_traces_has_no_precision_of_its_own(lib, dtype):
+    a, b = (lib.astype(lib.asarray(x), dtype) for x in (triangle((3, 3)), gaussian((3,))))
+    fit = jax.eval_shape(lambda a, b, damp: diffqr.lstsq(a, b, damp=damp), a, b, 0.5)
+    assert fit.solution.dtype == fit.residuals.dtype == dtype

@@ -109,7 +109,9 @@ class Operands:
                     f"floats of half, single or double precision, got "
                     f"{backend.dtype_name(x.dtype)}. Cast it to float64 or complex128."
                 )
-            dtypes.append(x.dtype)
+            is_number = dtypes and backend.is_weak(x) and x.dtype.kind != "c"
+            if not is_number:
+                dtypes.append(x.dtype)
         first, common = self.arrays[0], dtypes[0]
         for dtype in dtypes[1:]:
             try:

@@ -122,6 +122,21 @@ def check_abstract_values(entry, lib):
         assert described(lib, results) == described(lib, typed)
 
 
+@check(every=portable("jax"))
+def check_strict_rank_promotion(entry, lib):
+    """Values and both derivatives can be lowered where JAX is told to add no axis by itself."""
+    jax, xs = lib.jax, native(lib, draw(entry, "complex64"))
+    f, moving = differentiable(entry, xs), pick(xs, entry.floating)
+
+    def both_modes(*moving):
+        outputs, pullback = jax.vjp(f, *moving)
+        return pullback(outputs), jax.jvp(f, moving, moving)
+
+    with jax.numpy_rank_promotion("raise"):
+        lowered = jax.jit(both_modes).lower(*moving)
+    assert described(lib, lowered.out_info[0]) == described(lib, moving)
+
+
 def check_split_batch(entry, engine):
     """Results and gradients are split like the operands, and nothing travels."""
     path = line(entry, "float64", batch=(4,))
