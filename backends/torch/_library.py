@@ -92,9 +92,10 @@ class TorchBackend(EagerBackend):
 
     def maker(self, shape: Shape, dtype: torch.dtype, like: Tensor) -> Callable[[], Tensor]:
         # Of all ways to allocate, this one has the arguments that torch parses fastest.
-        template = torch.empty(0, dtype=dtype, device=like.device)
         strides = core.Layout.dense([max(size, 1) for size in shape]).strides
-        return functools.partial(template.new_empty_strided, shape, strides)
+        return functools.partial(
+            torch.empty_strided, shape, strides, dtype=dtype, device=like.device
+        )
 
     def readable(self, x: Tensor) -> Tensor:
         x = x.resolve_conj().resolve_neg()

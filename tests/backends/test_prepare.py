@@ -1,4 +1,8 @@
-"""A call like an earlier one skips the checks. It must still tell every unlike call apart."""
+"""A prepared call skips the checks. It must still tell every unlike call apart."""
+
+import functools
+import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -130,10 +134,54 @@ def test_selective_checkpointing_finds_the_same_steps_the_second_time(lib):
             lambda *args, **kwargs: checkpoint.CheckpointPolicy.MUST_SAVE
         )
 
-    a = gaussian((11, 5, 3))  # a shape without a precedent
+    a = gaussian((11, 5, 3))  # a shape that is not yet prepared
     x, w = lib.asarray(a), lib.asarray(np.ones((11, 3, 3))).requires_grad_()
     y = checkpoint.checkpoint(
         lambda w: (w * diffqr.qr(x).R).sin(), w, use_reentrant=False, context_fn=contexts
     )
     r = lapack_qr(a, "r")[0]
     assert_close(lib.to_numpy(torch.autograd.grad(y.sum(), w)[0]), r * np.cos(r))
+
+
+def modules_on_the_way(f):
+    """The modules of diffqr that are entered with an array, in order, until `f` returns."""
+    entered = []
+
+    def profile(frame, event, _):
+        module, arguments = frame.f_globals["__name__"], frame.f_locals.values()
+        values = [y for x in arguments for y in (x if type(x) is tuple else (x,))]
+        if event == "call" and module.startswith("diffqr.") and any(y is f.args[0] for y in values):
+            entered.append(module)
+
+    sys.setprofile(profile)
+    try:
+        f()
+    finally:
+        sys.setprofile(None)
+    return [module for module, _ in itertools.groupby(entered)]
+
+
+@pytest.mark.libraries("numpy", "cupy")
+def test_an_array_visits_each_module_once_on_its_way_to_a_kernel(lib):
+    call = functools.partial(diffqr.qr, lib.asarray(gaussian((4, 3))))
+    call()
+    with lib.expect_runs(1):
+        modules = modules_on_the_way(call)
+    assert len(modules) == len(set(modules)) > 2, modules
+
+
+def test_vectors_and_their_gradients_need_no_conversion(lib, monkeypatch):
+    a, b = triangle((4, 4)), gaussian((4,))
+    monkeypatch.setattr("diffqr.frontend.checks._call.Operands", None)
+
+    def loss(t, b):
+        return diffqr.matmul(b, diffqr.solve_triangular(t, b, upper=True))
+
+    t, rhs, x, y = lib.asarray(a), lib.asarray(b), np.linalg.solve(a, b), np.linalg.solve(a.T, b)
+    if hasattr(lib, "torch"):
+        inputs = t.requires_grad_(), rhs.requires_grad_()
+        gradients = lib.torch.autograd.grad(loss(*inputs), inputs)
+    else:
+        gradients = diffqr.grad(loss, argnums=(0, 1))(t, rhs)
+    assert_close(lib.to_numpy(gradients[0]), -np.triu(np.outer(y, x)))
+    assert_close(lib.to_numpy(gradients[1]), x + y)

@@ -1,15 +1,17 @@
 """What users stored with commit 1b9ae6b still opens, and gives the results that it gave there."""
 
 import pickle
+import pickletools
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import diffqr
+from tests.support.processes import run_python
 
 torch = pytest.importorskip("torch")
-from tests.support.stored import describe, run  # noqa: E402
+from tests.support.stored import describe, objects, run  # noqa: E402
 
 FOLDER = Path(__file__).parent / "format1"
 
@@ -38,3 +40,17 @@ def test_pickles_open_whole():
         for name in ("objects", "descriptions")
     ]
     np.testing.assert_equal(describe(*stored), expected)
+
+
+def test_pickles_open_in_a_process_that_has_not_imported_diffqr():
+    script = "import pickle, sys; print(len(pickle.load(open(sys.argv[1], 'rb'))[0]))"
+    assert run_python(script, FOLDER / "objects.pickle") == "10\n"
+
+
+def test_new_pickles_name_diffqr_itself():
+    stored = objects(np.arange(24.0).reshape(6, 4) ** 2 + 1j)
+    public = [getattr(diffqr, name) for name in diffqr.__all__]
+    data = pickle.dumps((stored, public))
+    texts = {text for _, text, _ in pickletools.genops(data) if "diffqr" in str(text)}
+    assert texts == {"diffqr"}
+    np.testing.assert_equal(describe(*pickle.loads(data)[0]), describe(*stored))
