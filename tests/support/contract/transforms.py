@@ -68,11 +68,17 @@ def assert_trains(entry, lib, f):
     assert_gradients(entry, host(lib, gradients), path, "float64")
 
 
-@check(every=core("torch"), main=core("torch-cuda"), slow=portable("torch"))
+@check(main=core(*TORCH))
 def check_compile(entry, lib):
     """As one graph. Inductor would add nothing: it leaves diffqr's operators as they are."""
     lib.torch.compiler.reset()
     assert_trains(entry, lib, lib.torch.compile(entry.bound(), fullgraph=True, backend="aot_eager"))
+
+
+@check(slow=portable("torch"))
+def check_compile_portably(entry, lib):
+    """The route is only an argument of the operators, so few entries need this."""
+    check_compile(entry, lib)
 
 
 @check(main=core("torch"), slow=portable("torch") + core("torch-cuda"))

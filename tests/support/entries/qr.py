@@ -81,9 +81,14 @@ def relative(function, reference, sizes, as_r):
     return [
         main,
         main.variant("complete", options={"mode": "complete", "positive": True}),
-        main.variant("turned", sizes=other, options={"mode": "complete"}, thorough=["values"]),
         main.variant(
-            alone, sizes=other, options={"mode": alone, "positive": True}, thorough=["values"]
+            "turned", sizes=other, options={"mode": "complete"}, thorough=["values", "compile"]
+        ),
+        main.variant(
+            alone,
+            sizes=other,
+            options={"mode": alone, "positive": True},
+            thorough=["values", "compile"],
         ),
     ]
 
@@ -295,7 +300,7 @@ ENTRIES = [
     QR.variant(
         "complete",
         options={"mode": "complete"} | POSITIVE,
-        thorough=["values", "empty_axes", *SECOND_ORDER],
+        thorough=["values", "empty_axes", "compile", *SECOND_ORDER],
     ),
     QR.variant("complete-signed", options={"mode": "complete"}),
     QR.variant("complete-wide", sizes=WIDE, options={"mode": "complete"}),
@@ -308,16 +313,18 @@ ENTRIES = [
     *relative(diffqr.ql, lapack_ql, TALL, lambda *ys: ys[-1][..., ::-1, ::-1]),
     PIVOTED,
     PIVOTED.variant("wide", sizes=WIDE, thorough=["values"]),
-    PIVOTED.variant("r", options={"mode": "r"} | POSITIVE, thorough=["values"]),
+    PIVOTED.variant("r", options={"mode": "r"} | POSITIVE, thorough=["values", "compile"]),
     MANY,
     MANY.variant("complete", draw=four_shapes, options={"mode": "complete"}),
     GEQRF,
     GEQRF.variant("square", sizes=SQUARE),  # its last real reflector is absent
-    GEQRF.variant("wide", sizes=WIDE, thorough=["values"]),
+    GEQRF.variant("wide", sizes=WIDE, thorough=["values", "compile"]),
     PRODUCT,
     PRODUCT.variant("fewer", sizes=TALL | {"j": 2}, thorough=["values"]),
     APPLY,
-    APPLY.variant("adjoint", sizes=APPLY.sizes | WIDE, options={"adjoint": True}),
+    APPLY.variant(
+        "adjoint", sizes=APPLY.sizes | WIDE, options={"adjoint": True}, thorough=["compile"]
+    ),
     APPLY.variant("right", draw=from_the_right, sizes=APPLY.sizes | WIDE, options={"left": False}),
     APPLY.variant(
         "right-adjoint",
@@ -352,8 +359,10 @@ ENTRIES = [
         ),
         runs=1,
         reads={"r": np.triu},
-        thorough=["structured_operands", "complex_derivatives"],
+        thorough=["structured_operands", "complex_derivatives", "compile"],
     ),
     DELETE,
-    DELETE.variant("columns", options={"which": "col", "count": 2} | POSITIVE, empty=[]),
+    DELETE.variant(
+        "columns", options={"which": "col", "count": 2} | POSITIVE, empty=[], thorough=["compile"]
+    ),
 ]

@@ -152,7 +152,7 @@ ENTRIES = [
     ),
     SLOGDET,
     LSTSQ,
-    LSTSQ.variant("wide", sizes=WIDE, options=FULL_RANK),
+    LSTSQ.variant("wide", sizes=WIDE, options=FULL_RANK, thorough=["compile"]),
     LSTSQ.variant(
         "deficient",
         draw=low_rank,
@@ -160,10 +160,11 @@ ENTRIES = [
         reference=lambda u, v, b: shortest_fit(u @ v, b),
         call=lambda u, v, b: diffqr.lstsq(diffqr.matmul(u, v), b),
         runs=2,
+        thorough=["compile"],
         unbatched=["b"],
     ),
     LSTSQ.variant("ridge", options={"damp": 0.7}, runs=None, thorough=["structured_operands"]),
-    damped("damped", 0.1, 1, options=FULL_RANK),
-    damped("damped-wide", 0.1, 2, sizes=WIDE),
+    damped("damped", 0.1, 1, options=FULL_RANK, thorough=["compile"]),
+    damped("damped-wide", 0.1, 2, sizes=WIDE, thorough=["compile"]),
     damped("heavily-damped-wide", 1, 12, sizes=WIDE),
 ]
