@@ -6,7 +6,7 @@ import pytest
 import diffqr
 from tests.support.libraries import JAX
 from tests.support.processes import run_python
-from tests.support.references import assert_close, gaussian, lapack_qr
+from tests.support.references import assert_close, gaussian, lapack_qr, triangle
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
