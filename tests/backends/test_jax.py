@@ -169,3 +169,18 @@ def test_a_python_number_that_jit_traces_has_no_precision_of_its_own(lib, dtype)
     a, b = (lib.astype(lib.asarray(x), dtype) for x in (triangle((3, 3)), gaussian((3,))))
     fit = jax.eval_shape(lambda a, b, damp: diffqr.lstsq(a, b, damp=damp), a, b, 0.5)
     assert fit.solution.dtype == fit.residuals.dtype == dtype
+
+
+@pytest.mark.routes("portable")
+def test_a_stack_of_diagonals_meets_one_matrix_under_strict_rank_promotion(lib):
+    v, a = gaussian((2, 3)), gaussian((3, 3), seed=1)
+
+    def f(v, a):
+        d = diffqr.Diagonal(v)
+        return diffqr.matmul(a, d), diffqr.solve(d, a[0]), d + a
+
+    with jax.numpy_rank_promotion("raise"):
+        results = lib.call(jax.jit(f), v, a)
+    expected = a * v[:, None], a[0] / v, v[:, None] * np.eye(3) + a
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted)

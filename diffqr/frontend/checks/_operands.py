@@ -95,7 +95,7 @@ class Operands:
     def result_dtype(self) -> Any:
         """The dtype of a function's results; TypeError if an operand does not hold numbers."""
         backend = self.backend
-        dtypes = []
+        dtypes: list[Any] = []
         for name, x, spec in zip(self.names, self.arrays, self.specs, strict=True):
             if x is None:
                 continue

@@ -81,6 +81,9 @@ class Pair(Operands):
     def elementwise(self, operation: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
         """``operation(a, b)``, unless that would move an operand between devices."""
         self.backend.require_alike((a, b))
+        if missing := a.ndim - b.ndim:  # JAX can be told to add no axes by itself
+            axes = (*[None] * abs(missing), ...)
+            a, b = (a, b[axes]) if missing > 0 else (a[axes], b)
         return operation(a, b)
 
 

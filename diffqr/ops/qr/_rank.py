@@ -11,7 +11,7 @@ does not have.
 
 from typing import NamedTuple
 
-from diffqr.ops._matrices import adjoint, column_scales, identity, pad_columns, take_columns
+from diffqr.ops._matrices import adjoint, column_scales, identity, pad_columns, take_columns, zeros
 from diffqr.ops._op import Op
 from diffqr.ops._scope import Scope
 from diffqr.ops._spec import Array, Arrays, Spec
@@ -133,6 +133,8 @@ def _null_space(scope: Scope, a: Array, rtol: float | None) -> Arrays:
     factors = _uneven(scope, a * xp.matrix_transpose(1 / column_scales(xp, xp.matrix_transpose(a))))
     factors = factors._replace(norms=factors.norms * scales)
     rank = _count(scope, factors, limits_for(scope, a, rtol)[1])
+    if scope.library.uses_lapack(a) and xp.all(rank == n):
+        return zeros(scope, factors.r.shape, a) + identity(scope, n, n, a), rank
     live = leading_mask(scope, rank, a)
     z = row_space(scope, factors, live, factors.r[..., :0], rtol)[0]
     z = unpermute_rows(scope, z, factors.order)
