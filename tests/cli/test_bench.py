@@ -9,7 +9,7 @@ from diffqr.cli._main import main
 from diffqr.cli.bench import _devices
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._problem import OPS, Problem
-from diffqr.cli.bench.works import _autodiff, _structured
+from diffqr.cli.bench.works import _autodiff, _growth, _structured
 from diffqr.cli.bench.works.qr import _cpu, _scaling, _startup, _sweep, _values, _workloads
 
 SMALL = [Problem(3, 6, 4), Problem(2, 3, 5, "complex128", transposed=True)]
@@ -141,6 +141,7 @@ def test_values_notices_time_that_depends_on_them(device, bench, monkeypatch):
 def test_scaling_notices_growth_beyond_linear(device, bench, monkeypatch, power, verdict):
     monkeypatch.setattr(_scaling, "PROBLEMS", [(SMALL[0], "batch"), (Problem(1, 16, 2), "m")])
     monkeypatch.setattr(Harness, "device_ms", lambda self, op, args: args[0][0].numel() ** power)
+    monkeypatch.setattr(_growth, "cases", list)
     status, rows = bench("--scaling")
     assert status == 0
     assert {(r["time_growth"], r["workspace_MiB"], r["verdict"]) for r in rows} == {

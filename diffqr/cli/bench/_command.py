@@ -1,6 +1,7 @@
 """The options of ``python -m diffqr bench``."""
 
 import argparse
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from diffqr.cli.bench._devices import has_gpu, open_device
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._plot import plot
 from diffqr.cli.bench._problem import OPS
-from diffqr.cli.bench.works import _autodiff, _calls, _structured
+from diffqr.cli.bench.works import _autodiff, _calls, _growth, _structured
 from diffqr.cli.bench.works.qr import _cpu, _family, _scaling, _startup, _sweep, _values, _workloads
 
 _DESCRIPTION = """Check each result, then time it. 'device' is the median of graph replays on data
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for suite, text in (
         ("family", "lstsq, qr_pivoted, qr_many, qr_insert and solve_triangular, beside rivals"),
         ("values", "degenerate and mixed batches against dense ones"),
-        ("scaling", "time and memory at ten times the size"),
+        ("scaling", "time and memory at ten times the size; without a GPU, on the host alone"),
         ("cpu", "batches of small matrices on the CPU; the default where there is no GPU"),
         ("calls", "one 7 x 7 matrix on the CPU, beside the frameworks' own calls"),
         ("autodiff", "the tape's cost per operation, and grad against the same steps by hand"),
@@ -62,7 +63,7 @@ def _cases(suite: str, harness: Harness, args: argparse.Namespace) -> list[_repo
         "sweep": _sweep.cases(harness),
         "family": _family.cases(harness),
         "values": _values.cases(harness, args.ops),
-        "scaling": _scaling.cases(harness, args.ops),
+        "scaling": itertools.chain(_scaling.cases(harness, args.ops), _growth.cases()),
         "autodiff": _autodiff.cases(harness.device),
         "startup": _startup.cases(harness.device),
         "structured": _structured.cases(harness),
@@ -102,6 +103,9 @@ def run(args: argparse.Namespace) -> int:
         setting = _cpu.Setting()
         cases = _chosen("cpu", _cpu.cases(setting, args.ops), args)
         return _report.run_suite("cpu", cases, setting, path=args.json, seconds=args.seconds)
+    if suite == "scaling" and not args.framework and not has_gpu():
+        cases = _chosen(suite, _growth.cases(), args)
+        return _report.run_suite(suite, cases, _cpu.Setting(), path=args.json, seconds=args.seconds)
     device = open_device(args.framework or ("cupy" if suite == "autodiff" else None))
     with_peers = args.peers or suite in ("sweep", "structured", "family")
     harness = Harness(device, installed(gpu=device.gpu) if with_peers else ())

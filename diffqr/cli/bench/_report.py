@@ -46,8 +46,8 @@ _COLUMNS = {
     "cupy_ms:8 alike_ms:8 gain:6 must:5 verdict:7",
     "values": "problem:22 op:8 dense_ms:8 duplicate_columns:17 identical_rows:14 zero:6 mixed:6 "
     "verdict:7",
-    "scaling": "problem:22 tenfold:7 op:8 device_ms:9 time_growth:11 peak_MiB:8 memory_growth:13 "
-    "workspace_MiB:13 allowed_MiB:11 verdict:7",
+    "scaling": "problem:22 tenfold:7 op:12 device_ms:9 host_ms:8 first_ms:8 time_growth:11 "
+    "peak_MiB:8 memory_growth:13 workspace_MiB:13 allowed_MiB:11 verdict:7",
     "autodiff": "task:9 problem:22 by_hand_ms:10 grad_ms:8 added_us:8 ratio:6 must:5 verdict:7",
     "startup": "class:7 problem:22 cache:5 qr_s:7 pullback_s:10 compiled:8 must_s:6 verdict:7",
     "structured": "framework:9 problem:22 copy_ms:8 product_ms:10 ratio:6 verdict:7",
