@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from diffqr.autodiff._dtypes import is_numpy_scalar
 from diffqr.autodiff._engine import Engine
-from diffqr.autodiff._kinds import is_numpy_scalar
 from diffqr.autodiff._webs import unravel
 from diffqr.backends import find_backend
 from diffqr.ops import Array

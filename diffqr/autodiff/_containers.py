@@ -45,10 +45,10 @@ class Mould:
     def empty(self) -> Any:
         """A container for `fill`, or None if it cannot exist before its children."""
         kind = self.kind
-        if self.unflatten is not None or issubclass(kind, tuple):
-            return None
         if kind is list or kind is dict or kind is OrderedDict:
             return kind()
+        if self.unflatten is not None or issubclass(kind, tuple):
+            return None
         if kind is defaultdict:
             return defaultdict(self.factory)
         if issubclass(kind, list):
@@ -94,6 +94,9 @@ class Mould:
         return new
 
 
+_TUPLE, _LIST, _DICT = Mould(()), Mould([]), Mould({})
+
+
 def open_container(x: Any, *, caches: bool, pytrees: bool) -> tuple[Items, Items, Mould] | None:
     """The children of `x` by their keys, its other attributes and its mould; or None for a leaf.
 
@@ -102,9 +105,9 @@ def open_container(x: Any, *, caches: bool, pytrees: bool) -> tuple[Items, Items
     """
     kind = type(x)
     if kind is tuple or kind is list:
-        return dict(enumerate(x)), {}, Mould(x)
+        return dict(enumerate(x)), {}, _TUPLE if kind is tuple else _LIST
     if kind is dict:
-        return dict(x), {}, Mould(x)
+        return dict(x), {}, _DICT
     if isinstance(x, (tuple, list, dict)):
         mould = Mould(x)
         if isinstance(x, dict):

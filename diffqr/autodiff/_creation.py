@@ -5,7 +5,7 @@ Each gets at least one array among its values. `xp` may be any namespace with a 
 
 from typing import Any
 
-from diffqr.autodiff._kinds import Kind, dtype_kind, is_numpy_scalar
+from diffqr.autodiff._dtypes import Kind, dtype_kind, is_numpy_scalar
 from diffqr.ops import Array
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from diffqr.autodiff._arrays import find_engine, first_array
-from diffqr.autodiff._kinds import Kind, dtype_kind, is_numpy_scalar
+from diffqr.autodiff._dtypes import Kind, dtype_kind, is_numpy_scalar
 from diffqr.autodiff._nests import Tree, flatten
 from diffqr.autodiff._webs import Web, unravel
 from diffqr.backends import find_backend
@@ -71,11 +71,11 @@ class Invocation:
             self.fixed_leaves, self.fixed = unravel({**fixed, **kwargs}, pytrees=False)
 
         models = leaves if like is None else unravel(like)[0]
-        if like is None and all([find_backend(x) is None or is_numpy_scalar(x) for x in leaves]):
-            models = leaves + unravel(self.fixed_leaves)[0]
         if like is not None and all(find_backend(x) is None for x in models):
             raise TypeError(f"{function}: like must be an array, got {type(like).__name__}.")
         self.like = first_array(models)
+        if like is None and is_numpy_scalar(self.like) and self.fixed:
+            self.like = first_array(leaves + unravel(self.fixed_leaves)[0])
         engine = find_engine(self.like)
         assert engine is not None
         self.engine = engine

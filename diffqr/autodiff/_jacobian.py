@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from diffqr.autodiff._dtypes import Kind, dtype_kind
 from diffqr.autodiff._engine import Engine, Pullback
 from diffqr.autodiff._invocation import Invocation
-from diffqr.autodiff._kinds import Kind, dtype_kind
 from diffqr.autodiff._pytrees import is_compiling
 from diffqr.ops import Array, Arrays
 

@@ -44,14 +44,11 @@ class Tree:
                 )
             items, self.attributes, self.mould = opened
             # An attribute that is another name for an entry follows that entry.
-            self.mirrors = {
-                name: key
-                for name, value in self.attributes.items()
-                for key, x in items.items()
-                if value is x and (name == key or name not in items)
-            }
-            for name in self.mirrors:
-                self.attributes[name] = None
+            self.mirrors = {}
+            for name, value in list(self.attributes.items()):
+                for key, x in items.items():
+                    if value is x and (name == key or name not in items):
+                        self.mirrors[name], self.attributes[name] = key, None
             self.children = {}
             for key, x in items.items():
                 self.children[key] = Tree(what, x, leaves, densify, depth + 1)
@@ -73,8 +70,10 @@ class Tree:
             items = {}
             for key, child in self.children.items():
                 items[key] = child._rebuild(leaves, derivative)
-            mirrored = {name: items[key] for name, key in self.mirrors.items()}
-            return self.mould.fill(self.mould.empty(), items, {**self.attributes, **mirrored})
+            attributes = dict(self.attributes)
+            for name, key in self.mirrors.items():
+                attributes[name] = items[key]
+            return self.mould.fill(self.mould.empty(), items, attributes)
         leaf, form = next(leaves), self.form
         if form is None or leaf is None:
             return leaf

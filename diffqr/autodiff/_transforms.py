@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from diffqr.autodiff._arrays import find_engine
+from diffqr.autodiff._dtypes import Kind, dtype_kind
 from diffqr.autodiff._invocation import Invocation, describe
 from diffqr.autodiff._jacobian import blocks
-from diffqr.autodiff._kinds import Kind, dtype_kind
 from diffqr.backends._masks import merge
 from diffqr.frontend._form import backend_of
 from diffqr.frontend.checks._options import flag

@@ -1,6 +1,5 @@
 """Nests that are passed along without being differentiated, and so may have any shape."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -55,7 +54,7 @@ class Web:
             x = objects[number]
             opened = open_container(x, caches=True, pytrees=pytrees)
             if opened is not None:
-                attributes = numbered(opened[1])
+                attributes = opened[1] and numbered(opened[1])
                 self.containers.append(
                     _Container(number, opened[2], numbered(opened[0]), attributes)
                 )
@@ -87,9 +86,13 @@ class Web:
 def _fill(container: _Container, made: dict[int, Any]) -> bool:
     """Make the container, if its children exist."""
     number, mould, items, attributes = container
-    if not all([i in made for i in itertools.chain(items.values(), attributes.values())]):
-        return False
-    children, named = [{key: made[i] for key, i in part.items()} for part in (items, attributes)]
+    children: Items = {}
+    named: Items = {}
+    for numbers, found in ((items, children), (attributes, named)):
+        for key, i in numbers.items():
+            if i not in made:
+                return False
+            found[key] = made[i]
     made[number] = mould.fill(made.get(number), children, named)
     return True
 

@@ -10,6 +10,7 @@ import pytest
 import diffqr
 from diffqr.autodiff.tape._kept import COPIED_BYTES
 from tests.support.array_api_calls import CASES
+from tests.support.libraries import load
 from tests.support.references import assert_close, assert_matches_differences, numeric_gradient
 
 pytestmark = pytest.mark.routes("portable")
@@ -188,14 +189,15 @@ def test_operands_are_copied_up_to_the_stated_size_and_larger_ones_are_watched()
         diffqr.grad(f)(1.0, size + 1)
 
 
-def test_an_index_of_any_size_is_copied():
+def test_an_index_or_a_mask_of_any_size_is_copied():
     def f(x):
-        i = np.zeros(COPIED_BYTES, int)
-        y = x[i].sum()
-        i[:] = 1
+        i, mask = np.zeros(size, int), np.ones(size, bool)
+        y = diffqr.array_namespace(x).where(mask, x[i], 0.0).sum()
+        i[:], mask[:] = 1, False
         return y
 
-    assert_close(diffqr.grad(f)(X), [COPIED_BYTES, 0, 0, 0])
+    size = 2 * COPIED_BYTES
+    assert_close(diffqr.grad(f)(X), [size, 0, 0, 0])
 
 
 @with_methods
@@ -252,6 +254,17 @@ def test_any_write_by_cupy_shows_and_leaves_earlier_uses_alone(lib, write):
         return y + xp.sum(x**2 * w)
 
     assert_as_plain(lib, f)
+
+
+def test_a_view_that_the_tape_cannot_follow_still_shows_constant_writes():
+    def f(xp, x):
+        z = xp.zeros(4)
+        grid, plain = xp.meshgrid(z, z, copy=False)[0], np.asarray(z)
+        y = xp.sum(x * z)
+        z[1:] = 2.0
+        return y + xp.sum(grid * x) + xp.sum(plain * x**2)
+
+    assert_as_plain(load("numpy"), f)
 
 
 def test_an_argument_of_a_subclass_cannot_be_changed():
@@ -327,6 +340,7 @@ def test_a_write_that_a_plain_array_would_miss_is_an_error(lib):
         ("view that the tape cannot follow", lambda z: (z, xp.reshape(z, (2, 2), order="F"))),
         ("was made from this array", lambda z: (lib.xp.asarray(z)[0], z)),
         ("was made from this array", lambda z: (xp.from_dlpack(z), z)),
+        ("was made from this array", lambda z: (np.ravel(z), z)),
         ("diagonal: its result is a read-only view", lambda z: (z, z.diagonal())),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -63,6 +63,22 @@ def test_the_gradient_by_one_tensor_compiles_to_one_graph(lib):
     assert_close(found, A)
 
 
+@pytest.mark.libraries("torch")
+def test_other_arguments_and_aux_compile_to_one_graph(lib):
+    def loss(x, fixed, scale):
+        xp = diffqr.array_namespace(x, fixed)
+        held = diffqr.stop_gradient({"x": (x,)})["x"][0]
+        return xp.sum(x * held * fixed["w"][0]) * scale, {"twice": [2 * x], "name": "loss"}
+
+    def both(x):
+        g, aux = diffqr.grad(loss, has_aux=True)(x, {"w": [x]}, scale=2.0)
+        return g, aux["twice"][0]
+
+    g, twice = lib.call(lib.torch.compile(both, fullgraph=True, backend="aot_eager"), A)
+    assert_close(g, 2 * A**2)
+    assert_close(twice, 2 * A)
+
+
 @pytest.mark.libraries("jax")
 def test_they_compose_with_jax(lib):
     jax = lib.jax

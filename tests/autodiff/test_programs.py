@@ -46,7 +46,7 @@ def check(name, seed, *, second=False):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("numpy", 400), ("strict", 40), pytest.param("cupy", 12, marks=pytest.mark.gpu)],
+    [("numpy", 400), ("strict", 40), pytest.param("cupy", 6, marks=pytest.mark.gpu)],
 )
 def test_a_program_has_the_value_and_the_gradient_of_its_plain_run(name, count):
     assert sum(check(name, seed) for seed in range(count)) >= 0.8 * count

@@ -16,7 +16,7 @@ v0, v1, v2, v3, v4 = x, a, fixed, xp.zeros((3, 3), dtype=x.dtype), xp.zeros((), 
 """
 _START = 5
 
-# In these, p and q are variables, and s and t are random indices.
+# In these, p and q are variables, s and t are random indices, and `wave` is a bounded function.
 _NEW = """
 {p}
 {p}[{s}]
@@ -40,7 +40,7 @@ _NEW = """
 {p}.diagonal()
 {p}.squeeze()
 {p}.reshape(-1)
-copy.copy({p})
+copy.deepcopy({p})
 xp.real({p})
 xp.imag({p})
 xp.reshape({p}, (-1,))
@@ -67,9 +67,9 @@ xp.full_like({p}, xp.sum({q}))
 xp.stack([{p}, {q}])
 xp.sum({p})
 xp.sum({p}, axis=0)
-xp.sin({p})
+wave({p})
 xp.where(m, {p}, {q})
-{p} * xp.cos({q})
+{p} * wave({q})
 {p} + {q}
 {p} * 0.5
 -{p}
@@ -82,23 +82,23 @@ xp.where(m, {p}, {q})
 _WRITES = """
 {p} += {q}
 {p} *= 0.5
-{p} *= xp.cos({q})
+{p} *= wave({q})
 {p} -= w
-{p} += xp.sum(xp.sin({q}))
+{p} += xp.sum(wave({q}))
 {p}[...] = {q}
 {p}[{s}, ...] = {q}
 {p}[{s}, ...] = 0.25
 {p}[{s}, ...] = {q}[{t}, ...]
 {p}[{s}, ...] += {q}[{t}, ...]
-{p}[{s}, {t}] = xp.sum(xp.sin({q}))
-{p}[..., {s}] *= xp.cos({q})
+{p}[{s}, {t}] = xp.sum(wave({q}))
+{p}[..., {s}] *= wave({q})
 {p}[k, ...] = {q}
 {p}[i] = {q}
 {p}[i, i] = {q}
 {p}[..., i] += {q}
-{p}[m] = xp.sum(xp.sin({q}))
+{p}[m] = xp.sum(wave({q}))
 {p}.fill(0.75)
-for row in {p}: row *= xp.cos(xp.sum({q}))
+for row in {p}: row *= wave(xp.sum({q}))
 w[:] = plain([{n} / 4, 1.5, -0.5])
 w *= -0.5
 i[...] = plain({indices})
@@ -113,6 +113,7 @@ def _run(code, library, x, a, fixed):
     """The program's namespace and its variables at the end."""
     xp = diffqr.array_namespace(x)
     scope = {"xp": xp, "x": x, "a": a, "fixed": fixed, "copy": copy, "plain": library.asarray}
+    scope["wave"] = lambda y: (y + 0.5) / (1 + abs(y) ** 2)
     exec(code, scope)
     return xp, [y for name, y in scope.items() if name[0] == "v"]
 

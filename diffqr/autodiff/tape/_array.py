@@ -14,7 +14,7 @@ from diffqr.autodiff.tape._graph import Tracer, bare, live, rebase
 from diffqr.autodiff.tape._methods import Methods, forwarded
 from diffqr.autodiff.tape._options import freeze
 from diffqr.autodiff.tape._strides import duplicate, is_row_major
-from diffqr.autodiff.tape._views import View, assign, index, overwrite
+from diffqr.autodiff.tape._views import Tie, assign, index, overwrite
 from diffqr.autodiff.tape.rules import kind
 from diffqr.ops import Array
 
@@ -73,7 +73,7 @@ class TapeArray(Methods, Exits):
 
     def __init__(self, state: Any) -> None:
         self.last = state
-        self.tie: View | None = None
+        self.tie: Tie | None = None
 
     @property
     def state(self) -> Any:

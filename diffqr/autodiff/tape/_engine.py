@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from diffqr.autodiff._dtypes import Kind
 from diffqr.autodiff._engine import Engine, Flat, Linear, Pullback, Unary
-from diffqr.autodiff._kinds import Kind
 from diffqr.autodiff.tape._adapter import TapeBackend
 from diffqr.autodiff.tape._array import TapeArray
 from diffqr.autodiff.tape._graph import Node, Slot, Tape, Tracer, bare, live, rebase
@@ -39,9 +39,13 @@ class TapeEngine(Engine):
         recorder = self.recorder
         if isinstance(x, TapeArray):
             state = x.lasting_state
-            if isinstance(given, (int, float, complex, np.generic)) or _is_scalar(given):
-                return recorder.number_type(rebase(state, bare(state)[()]))
-            return recorder.array_type(state)
+            is_numpy = isinstance(bare(state), (np.ndarray, np.generic))
+            if isinstance(given, np.generic) or (isinstance(given, TapeArray) and given.is_scalar):
+                is_number = not is_numpy or type(given) is recorder.number_type
+            elif not (is_number := isinstance(given, (int, float, complex))):
+                return recorder.array_type(state)
+            scalar_type = recorder.number_type if is_number else recorder.array_type
+            return scalar_type(rebase(state, bare(state)[()]))
         if self.backend.storage(x) == "dense":
             x = recorder.array_type(x)
             if recorder.tape.get().outlived:
@@ -174,10 +178,6 @@ class TapeEngine(Engine):
             results = map(f, range(start, min(start + _STACKED, count)))
             chunks.append([self.xp.stack(column) for column in zip(*results, strict=True)])
         return tuple([self.xp.concat(c) if c[1:] else c[0] for c in zip(*chunks, strict=True)])
-
-
-def _is_scalar(x: Any) -> bool:
-    return isinstance(x, TapeArray) and x.is_scalar
 
 
 def _state(x: Array) -> Any:

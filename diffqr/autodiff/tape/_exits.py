@@ -60,6 +60,8 @@ class Exits:
     def plain_attribute(self, name: str) -> Any:
         """An attribute of the library's own array."""
         function = f"The array attribute {name!r}"
+        if name == "base":
+            raise AttributeError("An array of the tape has no base. Keep the array that it views.")
         if name in _DESCRIBING or not hasattr(type(self.current), name):
             return getattr(self.current, name)
         if name in _READING:

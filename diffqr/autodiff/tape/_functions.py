@@ -154,16 +154,16 @@ def _join(recorder: Any, name: str, function: Function) -> Function:
 
 
 def _view(recorder: Any, name: str, evaluate: Function) -> Function:
-    function, takes = _with_rules(recorder, name, evaluate), _tabled(name, evaluate).takes
+    function, primitive = _with_rules(recorder, name, evaluate), _tabled(name, evaluate)
     of_plain = _without_rule(recorder, name, evaluate)
 
     def view(x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(x) is recorder.array_type and takes(args, kwargs):
+        if type(x) is recorder.number_type and name not in ("real", "imag"):
+            x = x.as_array()
+        if type(x) is recorder.array_type and primitive.takes(args, kwargs):
             if kwargs.get("copy"):
                 x, kwargs = x.copy(), kwargs | {"copy": None}
-            return look(
-                x, name, function, args and freeze(name, args), kwargs and freeze(name, kwargs)
-            )
+            return look(x, primitive, args and freeze(name, args), kwargs and freeze(name, kwargs))
         return (function if holds((x,)) else of_plain)(x, *args, **kwargs)
 
     return view
@@ -178,12 +178,12 @@ def _recorded(recorder: Any, formula: Function, args: Any, kwargs: Any) -> Any:
 
 def _composite(recorder: Any, name: str, function: Function) -> Function:
     formula, plain = rules.COMPOSITES[name], _without_rule(recorder, name, function, reads=3)
-    always = name in rules.ALIASING
+    always, lending = name in rules.ALIASING, _without_rule(recorder, name, function)
 
     def composite(*args: Any, **kwargs: Any) -> Any:
         if holds((args, tuple(kwargs.values())), lambda x: always or x.traced):
             return _recorded(recorder, formula, args, kwargs)
-        return plain(*args, **kwargs)
+        return (lending if kwargs.get("copy") is False else plain)(*args, **kwargs)
 
     return composite
 

@@ -10,7 +10,7 @@ from diffqr.autodiff.tape._strides import duplicate, nbytes
 from diffqr.ops import Array
 
 COPIED_BYTES = 2**16
-"""An operand of up to this size is copied at each use."""
+"""An operand of up to this size is copied at each use, and so is any mask."""
 
 _COMPARED_BYTES = 2**10  # below it, a copy is smaller than the node that holds it
 _SAMPLED = 256
@@ -29,7 +29,7 @@ class Kept:
 
     def copy(self, x: Array) -> Array:
         """A copy of `x`. A loop that reads one unchanged NumPy array gets one copy."""
-        if type(x) is not np.ndarray or nbytes(x) <= _COMPARED_BYTES:
+        if type(x) is not np.ndarray:
             return duplicate(x)
         key = id(x if x.base is None else x.base), x.shape, x.strides, x.dtype
         last = self._copies.get(key)
@@ -54,14 +54,16 @@ class Kept:
                 )
 
 
-def keep(function: str, x: Array, keepers: Sequence[Kept]) -> Array:
+def keep(function: str, x: Array, tapes: Sequence[Any]) -> Array:
     """`x` for the rules of some tapes: a copy, or itself under their watch."""
+    if type(x) is np.ndarray and x.nbytes <= _COMPARED_BYTES:
+        return x.copy("K")
     stored = x
     if 0 in getattr(x, "strides", ()):  # broadcasting adds nothing to copy
         stored = x[tuple([slice(None) if stride else slice(1) for stride in x.strides])]
-    if nbytes(stored) > COPIED_BYTES:
-        for keeper in keepers:
-            keeper.watch(function, stored)
+    if nbytes(stored) > COPIED_BYTES and x.dtype != array_namespace(x).bool:
+        for tape in tapes:
+            tape.kept().watch(function, stored)
         return x
-    copy = keepers[0].copy(stored)
+    copy = tapes[0].kept().copy(stored)
     return copy if stored is x else array_namespace(x).broadcast_to(copy, x.shape)

@@ -37,14 +37,13 @@ class Memory:
         The anchors of the plain arrays that were made from this one.
     """
 
-    __slots__ = ("loans", "owned", "pinned", "source", "state", "version", "volatile")
+    version = 0
+    owned = volatile = pinned = False
+    source: Anchor | None = None
+    loans: tuple[weakref.ref[Anchor], ...] = ()
 
     def __init__(self, state: Any) -> None:
         self.state = state
-        self.version = 0
-        self.owned = self.volatile = self.pinned = False
-        self.source: Anchor | None = None
-        self.loans: tuple[weakref.ref[Anchor], ...] = ()
 
     def is_lent(self) -> bool:
         """Whether a plain array that was made from this memory is still alive."""

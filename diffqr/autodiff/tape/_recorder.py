@@ -73,8 +73,9 @@ class Recorder:
 
     def is_operand(self, x: Any) -> bool:
         """Whether operators take `x`, rather than leaving the operation to it."""
-        known = type(x) in self.scalar_types or isinstance(x, (*_SCALARS, list, tuple))
-        return known or find_backend(x) is not None
+        if type(x) in self.scalar_types or type(x) in self.array_types:
+            return True
+        return isinstance(x, (*_SCALARS, list, tuple)) or find_backend(x) is not None
 
     def state(self, function: str, x: Any) -> Any:
         """The state of an operand whose values are read now, and not kept."""
@@ -104,23 +105,19 @@ class Recorder:
         """The states of operands, of which a rule may keep those at the places `kept`."""
         states, loose = [], []
         for i, x in enumerate(operands):
-            if isinstance(x, self.array_type):
-                states.append(x.state)
-                exposed = x.tie is not None and x.tie.memory.volatile
-            elif type(x) in self.array_types:
-                states.append(x)
-                exposed = True
-            elif x is None:
-                states.append(x)
-                continue
-            else:
-                states.append(self.state(function, x))
-                exposed = hasattr(states[i], "shape") and not isinstance(
-                    x, (*_SCALARS, list, tuple)
-                )
-            if exposed and i in kept:
+            if type(x) in self.array_types:
                 loose.append(i)
-        if loose and (tapes := open_tapes(states)):
-            for i in loose:
-                states[i] = keep(function, states[i], [tape.kept() for tape in tapes])
+            elif isinstance(x, self.array_type):
+                if x.tie is not None and x.tie.memory.volatile:
+                    loose.append(i)
+                x = x.state
+            elif x is not None:
+                is_fresh = isinstance(x, (*_SCALARS, list, tuple))
+                x = self.state(function, x)
+                if not is_fresh and hasattr(x, "shape"):
+                    loose.append(i)
+            states.append(x)
+        for i in loose:
+            if i in kept and (tapes := open_tapes(states)):
+                states[i] = keep(function, states[i], tapes)
         return states

@@ -3,7 +3,6 @@
 The arrays here are tape arrays, and the keys and options have been frozen.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,13 @@ import numpy as np
 from diffqr.autodiff.tape._graph import Tracer, bare, bind, live, rebase
 from diffqr.autodiff.tape._indexing import Read, Write, as_basic
 from diffqr.autodiff.tape._memory import Memory
+from diffqr.autodiff.tape._primitives import Tabled
 from diffqr.autodiff.tape._strides import Anchor, duplicate, is_view, same_strides
 from diffqr.autodiff.tape.rules import READ_ONLY, Path, follow
 from diffqr.ops import Array
 
 
-class View:
+class Tie:
     """Where an array lies in its memory, and the version at which its state was last read."""
 
     __slots__ = ("_part", "_whole", "memory", "path", "seen")
@@ -51,10 +51,10 @@ class View:
         return state
 
 
-def tie(x: Any) -> View:
+def tie(x: Any) -> Tie:
     """The place of `x` in its memory. An array gets one with its first view or write."""
     if x.tie is None:
-        x.tie = View(Memory(x.last), None, bare(x.last), fresh=True)
+        x.tie = Tie(Memory(x.last), None, bare(x.last), fresh=True)
     return x.tie
 
 
@@ -70,7 +70,7 @@ def borrow(array_type: Any, plain: Array, *, pinned: bool = False) -> Any:
 def _unread(x: Any, path: Path, part: Array) -> Any:
     """A view of `x`, which costs nothing until its values are used."""
     out = x.recorder.array_type(part)
-    out.tie = View(x.tie.memory, path, part, fresh=False)
+    out.tie = Tie(x.tie.memory, path, part, fresh=False)
     return out
 
 
@@ -88,13 +88,13 @@ def index(x: Any, key: Any) -> Any:
     place = (path, key) if basic is None else (Path(path, None, basic, None), None)
     out = x.recorder.array_type(bind(Read(part), [whole], place, {}))
     if shares:
-        out.tie = View(view.memory, Path(view.path, None, basic, None), part, fresh=True)
+        out.tie = Tie(view.memory, Path(view.path, None, basic, None), part, fresh=True)
     return out
 
 
-def look(x: Any, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The recorded `function` of `x`, as a view unless the library makes a copy."""
-    view = tie(x)
+def look(x: Any, primitive: Tabled, args: Any, kwargs: Any) -> Any:
+    """A function of `x` that gives a view, unless the library makes a copy."""
+    view, name = x.tie or tie(x), primitive.name
     memory, path = view.memory, Path(view.path, name, args, kwargs)
     if name in READ_ONLY:
         path.read_only = path.read_only or name
@@ -102,15 +102,17 @@ def look(x: Any, name: str, function: Callable[..., Any], args: Any, kwargs: Any
         path.order = memory.settle_order()
     array = view.current(x.recorder)
     if memory.owned or bare(x.state) is not array:
-        part = path.step(x.recorder.plain, array)
-        return _unread(x, path, part) if is_view(part, array) else function(x, *args, **kwargs)
-    out = function(x, *args, **kwargs)
+        part = primitive.evaluate(array, *args, **kwargs)
+        if is_view(part, array):
+            return _unread(x, path, part)
+        return x.recorder.array_type(bind(primitive, [x.state], args, kwargs))
+    out = x.recorder.array_type(bind(primitive, [x.last], args, kwargs))
     if is_view(part := bare(out.last), array):
-        out.tie = View(memory, path, part, fresh=True)
+        out.tie = Tie(memory, path, part, fresh=True)
     return out
 
 
-def _is_at(value: Any, view: View, basic: Any) -> bool:
+def _is_at(value: Any, view: Tie, basic: Any) -> bool:
     """Whether `value` is that very part, as at the end of ``x[key] += y``."""
     other = value.tie
     if other is None or other.memory is not view.memory or (path := other.path) is None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diffqr.autodiff import _creation
-from diffqr.autodiff._kinds import Kind
+from diffqr.autodiff._dtypes import Kind
 from diffqr.autodiff.tape._strides import is_row_major
 from diffqr.autodiff.tape.rules._terms import along, conj, kind
 from diffqr.ops import Array, Arrays

@@ -6,7 +6,7 @@ from typing import Any
 
 from array_api_compat import device
 
-from diffqr.autodiff._kinds import Kind, dtype_kind
+from diffqr.autodiff._dtypes import Kind, dtype_kind
 from diffqr.ops import Array
 
 Rule = Callable[..., Array]
