@@ -89,7 +89,6 @@ class Backend(Library):
         return self.broadcast(x, shape)
 
     def quiet(self) -> AbstractContextManager[Any]:
-        """A block in which the library does not warn of infinities and NaNs, as NumPy would."""
         return np.errstate(all="ignore")
 
     def divide(self, a: Array, b: Array) -> Array:

@@ -18,3 +18,9 @@ def merge(
     remaining = iter(values)
     others = [None] * len(mask) if others is None else others
     return tuple([next(remaining) if use else x for use, x in zip(mask, others, strict=True)])
+
+
+def with_mapped_axes(outputs: Sequence[Any], size: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """What a rule of vmap returns. An output is shared unless its first axis has that `size`."""
+    axes = tuple([0 if y.shape[0] == size else None for y in outputs])
+    return tuple([y if axis == 0 else y[0] for y, axis in zip(outputs, axes, strict=True)]), axes

@@ -9,6 +9,7 @@ import numpy as np
 
 from diffqr.backends._ndarray import NdarrayBackend, shared_routines
 from diffqr.ops import Array, Arrays, Op, Options, Scope
+from diffqr.ops.lu._permutations import order_of_swaps
 
 
 def _admit(x: Any) -> Any:
@@ -16,9 +17,26 @@ def _admit(x: Any) -> Any:
     return x.__dlpack__(max_version=(1, 0)) if type(x) is np.ndarray else None
 
 
-def _pivot_order(x: Array) -> Array:
+def _suits_array_steps(x: Array) -> bool:
     # LAPACK takes a Python call per matrix, and the array steps a few dozen per column.
-    if math.prod(x.shape[:-2]) > 16 * x.shape[-1] and x.shape[-1] <= 8:
+    return math.prod(x.shape[:-2]) > 16 * x.shape[-1] and x.shape[-1] <= 8
+
+
+def _getrf(x: Array) -> Arrays:
+    if _suits_array_steps(x):
+        return NotImplemented
+    from scipy.linalg import get_lapack_funcs  # slow to import, and the core does without it
+
+    getrf = get_lapack_funcs("getrf", dtype=x.dtype)
+    lu, order = np.empty(x.shape, x.dtype), np.empty(x.shape[:-1], np.intp)
+    for index in np.ndindex(x.shape[:-2]):
+        lu[index], swaps, _ = getrf(x[index])
+        order[index] = order_of_swaps(swaps.tolist(), x.shape[-2])
+    return lu, order
+
+
+def _pivot_order(x: Array) -> Array:
+    if _suits_array_steps(x):
         return NotImplemented
     from scipy.linalg import qr  # slow to import, and plain qr does without it
 
@@ -45,6 +63,7 @@ def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> A
 class NumpyBackend(NdarrayBackend):
     module = np
     routines = shared_routines(np) | {
+        "getrf": _getrf,
         "pivot_order": _pivot_order,
         "solve_triangular": _solve_triangular,
     }

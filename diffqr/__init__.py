@@ -10,6 +10,9 @@ from diffqr.autodiff import array_namespace, grad, jacobian, jvp, stop_gradient,
 from diffqr.frontend._config import register, show_config, use_core
 from diffqr.frontend._exchange import from_dlpack
 from diffqr.frontend.einsum._einsum import einsum
+from diffqr.frontend.lu._determinants import SlogdetResult, det, slogdet
+from diffqr.frontend.lu._factor import LUResult, lu_factor, lu_solve
+from diffqr.frontend.lu._solve import inv, solve
 from diffqr.frontend.qr._many import qr_many
 from diffqr.frontend.qr._pivoted import PivotedQRResult, PivotedRResult, qr_pivoted
 from diffqr.frontend.qr._ql import LQResult, QLResult, RQResult, lq, ql, rq
@@ -17,7 +20,6 @@ from diffqr.frontend.qr._qr import QRResult, QRTangents, qr, qr_pullback, qr_pus
 from diffqr.frontend.qr._reflectors import GeqrfResult, apply_q, geqrf, householder_product
 from diffqr.frontend.qr._updates import qr_delete, qr_insert, qr_update
 from diffqr.frontend.solvers._lstsq import LstsqResult, lstsq
-from diffqr.frontend.solvers._solve import SlogdetResult, slogdet, solve
 from diffqr.frontend.solvers._triangular import solve_triangular
 from diffqr.frontend.structured._classes import (
     Adjoint,
@@ -27,13 +29,15 @@ from diffqr.frontend.structured._classes import (
     _restore,
     matmul,
 )
-from diffqr.ops.qr import _format1  # noqa: F401
+from diffqr.ops.lu import _format1 as _lu_format1  # noqa: F401
+from diffqr.ops.qr import _format1 as _qr_format1  # noqa: F401
 
 __all__ = [
     "Adjoint",
     "Diagonal",
     "GeqrfResult",
     "LQResult",
+    "LUResult",
     "LstsqResult",
     "PivotedQRResult",
     "PivotedRResult",
@@ -46,15 +50,19 @@ __all__ = [
     "Triangular",
     "apply_q",
     "array_namespace",
+    "det",
     "einsum",
     "from_dlpack",
     "geqrf",
     "grad",
     "householder_product",
+    "inv",
     "jacobian",
     "jvp",
     "lq",
     "lstsq",
+    "lu_factor",
+    "lu_solve",
     "matmul",
     "ql",
     "qr",

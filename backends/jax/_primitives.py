@@ -21,11 +21,11 @@ from jax.sharding import PartitionSpec as P
 from jax.sharding import auto_axes, use_abstract_mesh
 
 from diffqr import core
-from diffqr.backends._masks import merge, pick
+from diffqr.backends._masks import merge, pick, with_mapped_axes
 from diffqr.backends._prepare import choose_target, do_without_core, inner_route
 from diffqr.backends.jax._ffi import first_gpu, lower_to_core, register_handler
 from diffqr.backends.jax._internals import is_exporting
-from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape, apply_broadcast
+from diffqr.ops import Array, Arrays, Library, Op, Options, Scope, Shape, apply_sharing
 
 Mask = tuple[bool, ...]
 Result = tuple[Shape, Any]  # and its dtype
@@ -201,10 +201,10 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, step: Step) -> Any:
         outputs = replace(step, outputs=results, mapped=levels).bind(*moved)
     elif shares:
         inputs = merge(step.present, [x[None] if a is None else to_front(x, a) for x, a in pairs])
-        outputs = apply_broadcast(Scope(step.library, step.route), step.op, inputs, step.options)
+        outputs = apply_sharing(Scope(step.library, step.route), step.op, inputs, step.options)
     else:
         outputs = step.bind(*(to_front(x, axis) for x, axis in pairs))
-    return outputs, (0,) * len(outputs)
+    return with_mapped_axes(outputs, size)
 
 
 def _over_parts(step: Step, function: Callable[..., Arrays], *operands: Array) -> Arrays:

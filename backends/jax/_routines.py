@@ -23,6 +23,11 @@ def _geqrf(x: Array) -> Arrays:
     return transposed.mT, tau
 
 
+def _getrf(x: Array) -> Arrays:
+    lu, _, order = jax.lax.linalg.lu(x)
+    return lu, order.astype(int)
+
+
 def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
     return jax.lax.linalg.triangular_solve(
         t, b, left_side=True, lower=not upper, unit_diagonal=unit_diagonal
@@ -31,6 +36,7 @@ def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> A
 
 ROUTINES: dict[str, Callable[..., Any]] = {
     "geqrf": _geqrf,
+    "getrf": _getrf,
     "matmul": _matmul,
     "qr": _qr,
     "solve_triangular": _solve_triangular,

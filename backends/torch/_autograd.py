@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.func import vjp
 
 from diffqr.backends._backend import Backend
-from diffqr.backends._masks import merge, pick
+from diffqr.backends._masks import merge, pick, with_mapped_axes
 from diffqr.backends._prepare import inner_route
 from diffqr.backends._registry import is_dtensor
 from diffqr.backends.torch._internals import may_have_tangent, unwrap
 from diffqr.backends.torch._operators import LIBRARY, OPERATORS, read_arguments, run_operator
-from diffqr.ops import Arrays, Op, Options, Scope, apply_broadcast, pull_back
+from diffqr.ops import Arrays, Op, Options, Scope, apply_sharing, pull_back
 
 Axes = Sequence[int | None]
 
@@ -41,7 +41,7 @@ class Step(ABC):
 
     @abstractmethod
     def vmap(self, inputs: Arrays, axes: Axes, size: int) -> Arrays:
-        """`apply` along these axes, which become the first of each output."""
+        """`apply` along these axes. Each output has that axis first, or else one of length 1."""
 
     @abstractmethod
     def evaluate(self, inputs: Arrays) -> Arrays:
@@ -175,7 +175,7 @@ class OpStep(Step):
 
     def vmap(self, inputs: Arrays, axes: Axes, size: int) -> Arrays:
         scope = Scope(self.backend, self.route)
-        return apply_broadcast(scope, self.op, _to_front(inputs, axes), self.options)
+        return apply_sharing(scope, self.op, _to_front(inputs, axes), self.options)
 
     def evaluate(self, inputs: Arrays) -> Arrays:
         arguments = self.op, inputs, self.options, self.route
@@ -266,7 +266,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], step: Step, *inputs: Tensor | None) -> Any:
         outputs = step.vmap(inputs, axes[1:], info.batch_size)
-        return outputs, (0,) * len(outputs)
+        return with_mapped_axes(outputs, info.batch_size)
 
 
 # Function.apply asks for this signature on every call.

@@ -158,8 +158,14 @@ def _unstack(x: Tensor, /, *, axis: int = 0) -> Arrays:
     return x.unbind(axis)  # vmap has no rule for the moveaxis in the namespace's own
 
 
-# Batched gradients (is_grads_batched, vectorize=True) know torch.cat, but not its alias concat.
-_REPLACED = {"concat": torch.cat, "conj": _conj, "eye": _eye, "unstack": _unstack}
+# Batched gradients (is_grads_batched, vectorize=True) know cat and transpose, not their aliases.
+_REPLACED = {
+    "concat": torch.cat,
+    "matrix_transpose": lambda x: x.transpose(-2, -1),
+    "conj": _conj,
+    "eye": _eye,
+    "unstack": _unstack,
+}
 BACKEND = TorchBackend("torch", SimpleNamespace(**vars(array_api_compat.torch) | _REPLACED))
 _WITHIN = _WithinOperator("torch", BACKEND.xp)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from diffqr.ops import Arrays
+from diffqr.ops.lu._permutations import order_of_swaps
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _MATMUL_SETTINGS: dict[str, Any] = {
@@ -57,6 +58,17 @@ def _geqrf(x: Tensor) -> Arrays:
     return tuple(_linalg(torch.geqrf, x))
 
 
+def _getrf(x: Tensor) -> Arrays:
+    m, n = x.shape[-2:]
+    if not x.is_cpu and m > 4 * n:  # torch unpacks the swaps into an m x m matrix
+        return NotImplemented
+    lu, swaps, _ = _linalg(torch.linalg.lu_factor_ex, x.to(_exact_dtype(x)))
+    if x.is_cpu:
+        orders = [order_of_swaps(row, m) for row in (swaps.reshape(-1, min(m, n)) - 1).tolist()]
+        return lu.to(x.dtype), torch.tensor(orders, device="cpu").reshape(x.shape[:-1])
+    return lu.to(x.dtype), torch.lu_unpack(lu.real, swaps, unpack_data=False)[0].argmax(-2)
+
+
 def _substitute(t: Tensor, b: Tensor, **options: bool) -> Tensor:
     dtype = _exact_dtype(t)
     return _linalg(torch.linalg.solve_triangular, t.to(dtype), b.to(dtype), **options).to(t.dtype)
@@ -74,6 +86,7 @@ def _solve_from_right(t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) ->
 
 ROUTINES: dict[str, Callable[..., Any]] = {
     "geqrf": _geqrf,
+    "getrf": _getrf,
     "matmul": _matmul,
     "qr": _qr,
     "solve_from_right": _solve_from_right,

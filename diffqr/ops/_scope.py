@@ -3,6 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from diffqr.ops._op import Op
@@ -28,6 +29,10 @@ class Library(ABC):
     @abstractmethod
     def element_dtype(self, element: Element, working: Any, like: Array) -> Any:
         """The dtype of an operand on the device of `like`, given the call's working dtype."""
+
+    @abstractmethod
+    def quiet(self) -> AbstractContextManager[Any]:
+        """A block in which the library does not warn of infinities and NaNs, as NumPy would."""
 
     def device(self, x: Array) -> Any:
         """The `device` argument that creates an array beside `x`."""

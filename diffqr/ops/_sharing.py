@@ -27,6 +27,16 @@ def stretch(scope: Scope, x: Array, batch: Shape) -> Array:
 
 def apply_broadcast(scope: Scope, op: Op, inputs: Arrays, options: Options = ()) -> Arrays:
     """`Scope.apply` for inputs with equally many batch axes, of which some have length 1."""
+    xp, outputs = scope.xp, apply_sharing(scope, op, inputs, options)
+    if op.free is None:
+        return outputs
+    batch = common_batch(inputs, op.batch_rank(inputs[0].shape, options))
+    pairs = [(y, stretch(scope, y, batch)) for y in outputs]
+    return tuple([y if z is y else xp.astype(z, z.dtype, copy=True) for y, z in pairs])
+
+
+def apply_sharing(scope: Scope, op: Op, inputs: Arrays, options: Options) -> Arrays:
+    """`apply_broadcast`, but an output that the batch shares may keep its axes of length 1."""
     batch = common_batch(inputs, op.batch_rank(inputs[0].shape, options))
     partial = [x for x in inputs if x is not None and tuple(x.shape[: len(batch)]) != batch]
     if not partial:
@@ -74,8 +84,7 @@ def _apply_folded(
     def unfold(y: Array, axes: str) -> Array:
         if letter not in axes:
             thin = [1 if i in shared else batch[i] for i in range(rank)]
-            y = stretch(scope, xp.reshape(y, (*thin, *y.shape[len(kept) :])), batch)
-            return xp.astype(y, y.dtype, copy=True)
+            return xp.reshape(y, (*thin, *y.shape[len(kept) :]))
         free, places = len(kept) + axes.index(letter), order(axes)
         y = xp.reshape(y, (*y.shape[:free], *merged, *y.shape[free + 1 :]))
         y = xp.permute_dims(y, tuple([places.index(i) for i in range(len(places))]))

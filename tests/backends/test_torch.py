@@ -217,6 +217,19 @@ OPERATORS = {
     "solve": ([(3, 3), (3, 2)], (True,)),
     "lstsq": ([(5, 3), (5, 2)], (None, False)),
     "slogdet": ([(3, 3), (3, 3), (3,)], ()),
+    "lu_factor": ([(4, 3)], ()),
+    "lu_pullback": ([(3, 4), [2, 0, 1], (3, 4)], ()),
+    "lu_solve": ([(3, 3), [2, 0, 1], (3, 2)], (True,)),
+    "lu_solve_pullback": ([(3, 3), [2, 0, 1], (3, 2), (3, 2)], (False,)),
+    "square_solve": ([(3, 3), (3, 2)], ()),
+    "solve_factors": ([(3, 3), (3, 2)], ()),
+    "solve_again": ([(3, 3), (3, 3), [[2, 0, 1]] * 2, (3, 2)], (True,)),
+    "solve_pullback": ([(3, 3), (3, 3), [[2, 0, 1]] * 2, (3, 2), (3, 2)], ()),
+    "inv_pullback": ([(3, 3), (3, 3)], ()),
+    **dict.fromkeys(
+        ["complete_lu", "inv", "det", "det_cofactors", "signed_logdet", "signed_logdet_slope"],
+        ([(2, 3, 3)], ()),
+    ),
 }
 
 
@@ -236,7 +249,10 @@ def test_opcheck_in_the_core(lib, name):
 def opcheck(lib, name):
     shapes, options = OPERATORS[name.removesuffix("_conj")]
     diffqr.qr(lib.asarray(np.eye(2)))  # the operators exist once a tensor has been seen
-    inputs = [shape and lib.asarray(gaussian(shape)).requires_grad_() for shape in shapes]
+    inputs = [  # a list holds indices
+        lib.asarray(x) if type(x) is list else x and lib.asarray(gaussian(x)).requires_grad_()
+        for x in shapes
+    ]
     route = "always" if lib.uses_core else "never"
     results = torch.library.opcheck(getattr(torch.ops.diffqr, name), (*inputs, *options, route))
     assert set(results.values()) == {"SUCCESS"}

@@ -71,6 +71,9 @@ class Group {
         count_(batch - first_ < N::lanes ? batch - first_ : N::lanes),
         free_(static_cast<N*>(scratch)) {}
 
+  Index first() const { return first_; }  // the matrix in lane 0
+  Index count() const { return count_; }  // of the lanes that are not spare
+
   // An odd pitch keeps a row's entries out of each other's cache sets.
   static Index size(Index m, Index n) { return (m | 1) * n; }
   Matrix<N> take(Index m, Index n) {

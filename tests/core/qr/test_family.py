@@ -147,7 +147,6 @@ def test_every_plan_uses_precompiled_kernels(dtype):
             ("pivoted_qr", [(m, n), (k, n), ((n,), "int64")], factoring),
             ("ql", [(m, n), (k, n)], factoring),
             ("qr_stacked", [(n, n), (count, n), (n, n)], factoring),
-            ("solve", [(n, n), (n, count), (n, count)], {"adjoint": m > n}),
             (
                 "least_squares",
                 [

@@ -1,4 +1,4 @@
-"""Linear systems, least squares and determinants."""
+"""Triangular systems and least squares."""
 
 import numpy as np
 
@@ -63,29 +63,6 @@ def vector(random, n, k):
     return random(n)
 
 
-def exchanged(random, n):
-    """A well-conditioned matrix that elimination must pivot."""
-    return square(random, n)[::-1]
-
-
-SOLVE = Entry(
-    diffqr.solve,
-    lambda random, n, k: {"a": exchanged(random, n), "b": random(n, k)},
-    {"n": 4, "k": 3},
-    np.linalg.solve,
-    free="k",
-    misfits=[Misfit([(4, 3), (4, 3)], message="use lstsq"), Misfit([(3, 3), (4, 3)])],
-)
-
-SLOGDET = Entry(
-    diffqr.slogdet,
-    lambda random, n: {"x": exchanged(random, n) * np.sign(random(n).real)},
-    {"n": 4},
-    np.linalg.slogdet,
-    misfits=[Misfit([(4, 3)])],
-)
-
-
 def system(random, m, n, k):
     return {"a": random(m, n) + 3 * np.eye(m, n), "b": random(m, k)}
 
@@ -143,14 +120,6 @@ ENTRIES = [
     triangular("right-unit", rows, upper=True, left=False, unit=True, thorough=JAX_TOO),
     triangular("vector", vector, upper=True, left=True, unit=False, **VECTOR),
     triangular("right-vector", vector, upper=True, left=False, unit=False, **VECTOR),
-    SOLVE,
-    SOLVE.variant(
-        "vector",
-        draw=lambda random, n: {"a": exchanged(random, n), "b": random(n)},
-        sizes={"n": 4},
-        unbatched=["b"],
-    ),
-    SLOGDET,
     LSTSQ,
     LSTSQ.variant("wide", sizes=WIDE, options=FULL_RANK, thorough=["compile"]),
     LSTSQ.variant(

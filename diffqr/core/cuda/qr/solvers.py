@@ -1,4 +1,4 @@
-"""Linear systems and least squares. `diffqr/ops/qr/_lstsq.py` derives the steps."""
+"""Least squares. `diffqr/ops/qr/_lstsq.py` derives the steps."""
 
 from diffqr.core.cuda import maps
 from diffqr.core.cuda.blas import gemm
@@ -11,15 +11,6 @@ from diffqr.core.runtime._program import Program
 from diffqr.core.runtime._view import View
 
 _FEW = 8  # right-hand sides that are always worth factoring along with the matrix
-
-
-def solve(program: Program, a: View, b: View, x: View, *, adjoint: bool) -> None:
-    if x.empty:
-        return
-    if adjoint:
-        return _solve_adjoint(program, a, b, x)
-    if not least_squares.try_launch(program, a, b, x):
-        _substitute(program, x, *_reduce(program, a, b))
 
 
 def lstsq(

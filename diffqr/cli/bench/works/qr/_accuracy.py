@@ -91,7 +91,7 @@ def widen(x: Any) -> Any:
     return xp.astype(x, xp.result_type(x.dtype, xp.float64), copy=False)
 
 
-def _split_residual(x: Any, y: Any, z: Any) -> Any:
+def split_residual(x: Any, y: Any, z: Any) -> Any:
     """``x @ y - z`` to far below the eps of double precision, from three ordinary products."""
     # The high parts are multiples of 2^-20, so their products are multiples of 2^-40. The rows of x
     # have norm 1 or less and the columns of y less than 2^13, so every partial sum fits in 53 bits
@@ -113,7 +113,7 @@ def errors(a: Any, q: Any, r: Any) -> tuple[float, float]:
     if not all(xp.all(xp.isfinite(x)) for x in (a, q, r)):
         return math.inf, math.inf
     precision = xp.finfo(a.dtype)
-    residual = _split_residual if precision.bits == 64 else lambda x, y, z: x @ y - z
+    residual = split_residual if precision.bits == 64 else lambda x, y, z: x @ y - z
     a, q, r = widen(a), widen(q), widen(r)
 
     def worst(x: Any) -> float:

@@ -1,0 +1,1 @@
+"""LU, and the systems, inverses and determinants that stand on it."""

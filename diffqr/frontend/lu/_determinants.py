@@ -1,0 +1,100 @@
+"""Determinants."""
+
+from typing import Generic, NamedTuple
+
+from diffqr.frontend.checks._types import A, Operand
+from diffqr.frontend.lu._operands import call_unconjugated, diagonal_column, is_triangular, locally
+from diffqr.ops import Array, Arrays, Scope
+from diffqr.ops.lu._determinants import DET, SLOGDET
+from diffqr.ops.lu._factor import all_finite
+from diffqr.ops.lu._products import product
+
+
+class SlogdetResult(NamedTuple, Generic[A]):
+    """The determinant is ``sign * exp(logabsdet)``.
+
+    Examples
+    --------
+    >>> import diffqr
+    >>> float(diffqr.slogdet([[-2]]).sign)
+    -1.0
+    """
+
+    sign: A
+    logabsdet: A
+
+
+def _multiply(scope: Scope, column: Array) -> Arrays:
+    xp = scope.xp
+    with scope.library.quiet():
+        return (product(scope, xp.where(all_finite(xp, column), column, xp.nan)[..., 0]),)
+
+
+def det(x: Operand[A], /) -> A:
+    """Find each determinant by LU, guarded against the growth of its entries.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, n)
+        Of a `Diagonal` or a `Triangular`, only the diagonal is read.
+
+    Returns
+    -------
+    det : array, shape (...)
+        It is 0 at an exactly zero pivot. It leaves the range of floats only if the true value
+        does, which `slogdet` avoids.
+
+    Notes
+    -----
+    The gradient is the matrix of cofactors. It and the second derivative are right at any rank.
+    Higher ones are inf or NaN at an exactly zero pivot.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> diffqr.grad(diffqr.det)(np.array([[1.0, 2.0], [2.0, 4.0]]))
+    array([[ 4., -2.],
+           [-2.,  1.]])
+    """
+    if is_triangular(x):
+        return locally(diagonal_column("det", x), _multiply, [((), "working")])[0]
+    return call_unconjugated("det", DET, (x,))[0]
+
+
+def _combine(scope: Scope, signs: Array, logarithms: Array) -> Arrays:
+    xp = scope.xp
+    return xp.prod(signs[..., 0], axis=-1), xp.sum(logarithms[..., 0], axis=-1)
+
+
+def slogdet(x: Operand[A], /) -> SlogdetResult[A]:
+    """Find the sign of each determinant, and the logarithm of its magnitude.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, n)
+        Of a `Diagonal` or a `Triangular`, only the diagonal is read.
+
+    Returns
+    -------
+    sign : array, shape (...)
+        Of magnitude 1, or 0 at an exactly zero pivot.
+    logabsdet : real array, shape (...)
+        It is -inf where the sign is 0.
+
+    Notes
+    -----
+    Derivatives of every order exist wherever the sign is not 0. No small pivot is masked.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> sign, logabsdet = diffqr.slogdet(np.array([[0.0, 2.0], [4.0, 0.0]]))
+    >>> float(sign * np.exp(logabsdet).round(12))
+    -8.0
+    """
+    if not is_triangular(x):
+        return SlogdetResult(*call_unconjugated("slogdet", SLOGDET, (x,)))
+    operands = diagonal_column("slogdet", x)
+    by_entry = operands.run(SLOGDET, (operands.arrays[0][..., None],))
+    operands.arrays = [y[..., None] for y in by_entry]
+    return SlogdetResult(*locally(operands, _combine, [((), "working"), ((), "real")]))

@@ -1,0 +1,77 @@
+"""Gaussian elimination in array operations."""
+
+from typing import Any
+
+from diffqr.ops._matrices import column_scales, is_complex, take_columns
+from diffqr.ops._scope import Scope, routine
+from diffqr.ops._spec import Array, Arrays
+from diffqr.ops.blas._routines import matmul, solve_triangular
+from diffqr.ops.lu._permutations import in_order, take_rows
+
+
+def pivot_size(xp: Any, x: Array) -> Array:
+    """LAPACK's measure of an entry."""
+    return xp.abs(xp.real(x)) + xp.abs(xp.imag(x)) if is_complex(xp, x) else xp.abs(x)
+
+
+def over_pivots(xp: Any, x: Array, pivots: Array) -> Array:
+    """``x / pivots``, with 1 for a zero."""
+    return x / xp.where(pivots == 0, 1.0, pivots)
+
+
+def _multipliers(xp: Any, column: Array, pivot: Array) -> Array:
+    if not is_complex(xp, pivot):
+        return over_pivots(xp, column, pivot)
+    shrink = 1 / column_scales(xp, pivot)  # a complex division may overflow at a subnormal pivot
+    return over_pivots(xp, column * shrink, pivot * shrink)
+
+
+@routine
+def getrf(scope: Scope, x: Array) -> Arrays:
+    """The packed factors of a finite `x`, and the order of its rows."""
+    return _halve(scope, x)
+
+
+def _halve(scope: Scope, x: Array) -> Arrays:
+    """Factor one half of the columns after the other, so that the work is in matrix products."""
+    xp, h = scope.xp, min(x.shape[-2:]) // 2
+    if h == 0:
+        rows = in_order(scope, (x.shape[-2],), x)
+        best = xp.argmax(pivot_size(xp, x[..., 0]), axis=-1, keepdims=True)
+        p = xp.where(rows == 0, best, xp.where(rows == best, 0, rows))
+        x = take_rows(xp, x, p)
+        below = _multipliers(xp, x[..., 1:, :], x[..., :1, :1])
+        return xp.concat([x[..., :1, :], below], axis=-2), p
+    left, p = _halve(scope, x[..., :h])
+    right = take_rows(xp, x[..., h:], p)
+    top = solve_triangular(scope, left[..., :h, :], right[..., :h, :], False, True)
+    rest, later = _halve(scope, right[..., h:, :] - matmul(scope, left[..., h:, :], top))
+    left = xp.concat([left[..., :h, :], take_rows(xp, left[..., h:, :], later)], axis=-2)
+    p = xp.concat([p[..., :h], xp.take_along_axis(p[..., h:], later, axis=-1)], axis=-1)
+    return xp.concat([left, xp.concat([top, rest], axis=-2)], axis=-1), p
+
+
+def pivot_completely(scope: Scope, a: Array) -> Arrays:
+    """The packed factors of ``a[p][:, q]``, with p and q, by steps of fixed shape.
+
+    Nothing moves until the end. A row or a column is marked with the step that chose it.
+    """
+    xp, n = scope.xp, a.shape[-1]
+    places = in_order(scope, (n,), a)
+
+    def step(j: Any, state: Arrays) -> Arrays:
+        work, rows, columns = state
+        live = (rows == n)[..., None] & (columns == n)[..., None, :]
+        sizes = xp.where(live, pivot_size(xp, work), -1.0)
+        r = xp.argmax(xp.max(sizes, axis=-1), axis=-1, keepdims=True)
+        c = xp.argmax(take_rows(xp, sizes, r), axis=-1)
+        row, column = take_rows(xp, work, r), take_columns(xp, work, c)
+        multipliers = _multipliers(xp, column, take_rows(xp, column, r))
+        reduced = xp.where((places == c)[..., None, :], multipliers, work - multipliers * row)
+        work = xp.where(live & (places != r)[..., None], reduced, work)
+        return work, xp.where(places == r, j, rows), xp.where(places == c, j, columns)
+
+    unmarked = xp.full_like(in_order(scope, a.shape[:-1], a), n)
+    work, *marks = scope.library.repeat(n, step, (a, unmarked, unmarked))
+    p, q = (xp.astype(xp.argsort(mark, axis=-1), places.dtype) for mark in marks)
+    return take_columns(xp, take_rows(xp, work, p), q), p, q
