@@ -43,12 +43,12 @@ struct Accumulator;
 template <>
 struct Accumulator<double> {
   double value[4] = {};
-  // In one running sum, the roundings of equal terms would all lean one way.
   DEVICE void add(const Fragment<double, 4>& a, const Fragment<double, 2>& b) {
-    double sum[4] = {};
-    mma(sum, a.value, b.value);
+    mma(value, a.value, b.value);
+  }
+  DEVICE void add(const Accumulator& part) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) value[i] += sum[i];
+    for (int i = 0; i < 4; ++i) value[i] += part.value[i];
   }
   DEVICE double get(int i) const { return value[i]; }
 };
@@ -76,5 +76,6 @@ struct Accumulator<Complex<R>> {
     re.add(a.re, b.re), im.add(a.re, b.im);
     re.add(a.im, -b.im), im.add(a.im, b.re);
   }
+  DEVICE void add(const Accumulator& part) { re.add(part.re), im.add(part.im); }
   DEVICE Complex<R> get(int i) const { return {re.get(i), im.get(i)}; }
 };

@@ -2,12 +2,13 @@
 //
 // Here d may also alias a, if n <= BN.
 // DepthA and DepthB say whether k is the operand's fastest axis; a wrong guess only costs time.
+// If Run is not 0, the sum has two levels: each Run slabs are summed by themselves.
 #pragma once
 #include "fragments.cuh"
 #include "product.cuh"
 #include "slab.cuh"
 
-template <typename T, int BM, int BN, int BK, int WM, int WN, int Stages, int MinBlocks,
+template <typename T, int BM, int BN, int BK, int WM, int WN, int Stages, int MinBlocks, int Run,
           bool DepthA, bool DepthB>
 struct Gemm {
   static constexpr int threads = BM / WM * (BN / WN) * 32, min_blocks = MinBlocks;
@@ -82,14 +83,25 @@ struct Gemm {
     Accumulator<T> sum[FM][FN];
     const bool idle = lane.row - lane.g >= tile.m || lane.column >= tile.n;
     int stage = 0;
-    for (Index k = 0; k < tile.depth; k += BK) {
+    const auto advance = [&](Accumulator<T>(&to)[FM][FN], Index k) {
       await_copies<Stages - 2>();
       sync_block();  // publishes this stage, and frees the one before it
       fetch(stage == 0 ? Stages - 1 : stage - 1, k + (Stages - 1) * BK);
       if (!idle) {
-        multiply(sum, shared.a[stage], shared.b[stage], lane, args.a.conjugated, args.b.conjugated);
+        multiply(to, shared.a[stage], shared.b[stage], lane, args.a.conjugated, args.b.conjugated);
       }
       stage = stage == Stages - 1 ? 0 : stage + 1;
+    };
+    for (Index k = 0; k < tile.depth; k += greater(Run, 1) * BK) {
+      if constexpr (Run == 0) {
+        advance(sum, k);
+      } else {
+        Accumulator<T> part[FM][FN];
+#pragma unroll 1
+        for (int s = 0; s < Run && k + s * BK < tile.depth; ++s) advance(part, k + s * BK);
+#pragma unroll
+        for (int e = 0; e < FM * FN; ++e) sum[e / FN][e % FN].add(part[e / FN][e % FN]);
+      }
     }
 
     Results<T, 2 * FM, FN, 2> results(lane.row, lane.column + 2 * lane.t);

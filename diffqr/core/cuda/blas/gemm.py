@@ -20,6 +20,7 @@ class Tiling(NamedTuple):
     warp_columns: int
     stages: int
     resident: int  # blocks on one multiprocessor
+    run: int = 0  # steps of `depth` that are summed by themselves; 0 for all
 
 
 # For narrow results, and for all others. Tuned on an H100.
@@ -28,6 +29,11 @@ _TILINGS = {
     "float64": (Tiling(32, 32, 16, 16, 16, 3, 6), Tiling(64, 64, 16, 32, 32, 3, 3)),
     "complex64": (Tiling(32, 32, 16, 16, 16, 3, 4), Tiling(64, 64, 16, 32, 16, 3, 1)),
     "complex128": (Tiling(32, 32, 16, 16, 16, 3, 3), Tiling(64, 64, 8, 32, 16, 3, 2)),
+}
+# The same for short sums, with registers for a second level. Single precision always has one.
+_SHORT_TILINGS = _TILINGS | {
+    "float64": (Tiling(32, 32, 16, 16, 16, 3, 5, 1), Tiling(64, 64, 16, 32, 32, 3, 2, 2)),
+    "complex128": (Tiling(32, 32, 8, 16, 16, 4, 3, 1), Tiling(64, 64, 8, 32, 16, 3, 1, 2)),
 }
 _LEAST_PIECE = 128  # of a split sum
 _LONGEST_SUM = 4096  # rounding grows with the length of one running sum
@@ -49,7 +55,8 @@ def _kernel(dtype: str, tiling: Tiling, depth_a: bool, depth_b: bool) -> Kernel:
 
 
 def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
-    for choice in itertools.product(_TILINGS[dtype], (False, True), (False, True)):
+    tilings = dict.fromkeys(_TILINGS[dtype] + _SHORT_TILINGS[dtype])
+    for choice in itertools.product(tilings, (False, True), (False, True)):
         yield _kernel(dtype, *choice)
 
 
@@ -83,7 +90,7 @@ def multiply(
     )
     if not (skips_much or short_sums) and _try_blas(program, out, a, b, plus, negate):
         return
-    narrow, wide = _TILINGS[program.dtype]
+    narrow, wide = (_SHORT_TILINGS if short_sums else _TILINGS)[program.dtype]
     enough = program.limits.multiprocessors
     long_sum = plus is None and not lower_b and a.columns >= 2 * _LEAST_PIECE
     most_pieces = a.columns // _LEAST_PIECE if long_sum else 1
