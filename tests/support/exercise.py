@@ -66,6 +66,25 @@ def add_rows(run, x):
         run("qr_stacked", [x, x[:, :rows]], [x.shape], mode="r", positive=True)
 
 
+def eliminate(run, x):
+    run("lu_factor", [x], [x.shape, (x.shape[:2], "int64")])
+
+
+def use_lu(run, x):
+    """The first matrix is singular, and so is rescued."""
+    batch, n, _ = x.shape
+    x[0, :, 0] = 0
+    b, pair, number = x[..., :1], ((batch, 2, n), "int32"), (batch,)
+    lu, orders, y = run("solve_factors", [x, b], [x.shape, pair, b.shape])
+    run("solve_pullback", [x, lu, orders, y, b], [x.shape, b.shape])
+    run("det_cofactors", [x], [x.shape, number])
+    run("lu_pullback", [lu, orders[:, 0], x], [x.shape])
+    run("inv_pullback", [x, x], [x.shape])
+    orders[0] *= 2**20
+    run("lu_solve", [lu, orders[:, 0], b], [b.shape], adjoint=True)
+    run("lu_solve_pullback", [lu, orders[:, 0], y, b], [x.shape, b.shape], adjoint=False)
+
+
 def gather(run, x):
     permuted = x.swapaxes(0, 1)
     run("qr", [permuted], [permuted.shape], mode="r", positive=False)
@@ -79,6 +98,9 @@ def tasks(usual, cramped):
     yield from ((usual, fit, shape) for shape in [(5, 7, 5), (2, 60, 15), (1, 100, 30), (1, 9, 20)])
     yield from [(usual, add_rows, (2, 41, 41)), (usual, add_rows, (1, 133, 133))]
     yield from [(usual, gather, (2, 3, 4, 4)), (cramped, pivot, (1, 130, 20))]
+    yield from ((usual, use_lu, (2, n, n)) for n in (3, 7, 13, 19, 35))
+    yield from [(cramped, use_lu, (2, 67, 67)), (cramped, eliminate, (1, 1100, 5))]
+    yield from ((usual, eliminate, shape) for shape in [(5, 3, 4), (1, 70, 67), (1, 600, 9)])
     yield from ((cramped, brief, shape) for shape in LARGE)
     yield from ((usual, brief, shape) for shape in LARGE)
 

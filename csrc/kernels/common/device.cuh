@@ -28,6 +28,11 @@ template <typename R>
 DEVICE R shuffle_xor_real(R x, int mask) {
   return __shfl_xor_sync(~0u, x, mask);
 }
+// A bit for each lane in which `x` holds.
+DEVICE unsigned lanes_where(bool x) { return __ballot_sync(~0u, x); }
+DEVICE int count_bits(unsigned x) { return __popc(x); }
+DEVICE int highest_bit(unsigned x) { return 31 - __clz(x); }
+DEVICE unsigned greatest_in_warp(unsigned x) { return __reduce_max_sync(~0u, x); }
 
 DEVICE unsigned to_bits(float x) { return __float_as_uint(x); }
 DEVICE unsigned long long to_bits(double x) { return __double_as_longlong(x); }
@@ -135,6 +140,9 @@ DEVICE void mma(double (&d)[4], const double (&a)[4], const double (&b)[2]) {
 struct Mailbox {
   unsigned long long state;
 };
+struct alignas(16) Parcel {
+  unsigned words[4];
+};
 
 #if __CUDA_ARCH__ >= 900
 DEVICE void sync_cluster() {
@@ -179,6 +187,14 @@ DEVICE void send_real(double& to, double x, Mailbox& box, int rank) {
       "l"(to_bits(x)), "r"(peer_address(&box, rank))
       : "memory");
 }
+DEVICE void send_parcel(Parcel& to, Parcel x, Mailbox& box, int rank) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(peer_address(&to, rank)),
+      "r"(x.words[0]), "r"(x.words[1]), "r"(x.words[2]), "r"(x.words[3]),
+      "r"(peer_address(&box, rank))
+      : "memory");
+}
 #else
 // Declared only: a kernel that spans blocks does not link for these devices.
 __device__ void sync_cluster();
@@ -187,6 +203,7 @@ __device__ void expect_mail(Mailbox&, int);
 __device__ void await_mail(Mailbox&, int);
 template <typename R>
 __device__ void send_real(R&, R, Mailbox&, int);
+__device__ void send_parcel(Parcel&, Parcel, Mailbox&, int);
 #endif
 
 #endif

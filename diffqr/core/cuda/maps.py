@@ -34,9 +34,9 @@ class DiagonalBlocks(NamedTuple):
     positive: bool = False
 
 
-def map_kernel(dtype: str, rule: str) -> Kernel:
+def map_kernel(dtype: str, rule: str, header: str = "common/map.cuh") -> Kernel:
     dtype = _SAME_SIZE.get(dtype, dtype)
-    return Kernel("common/map.cuh", instance("Map", dtype, instance(rule, dtype)), _THREADS)
+    return Kernel(header, instance("Map", dtype, instance(rule, dtype)), _THREADS)
 
 
 def _maxima_kernel(dtype: str) -> Kernel:
@@ -53,15 +53,27 @@ def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
 def _map(
     program: Program, rule: str, out: View, *arguments: Argument, crosswise: bool = False
 ) -> None:
+    kernel = map_kernel(out.dtype or program.dtype, rule)
+    launch(program, kernel, _RULES[rule], out, *arguments, crosswise=crosswise)
+
+
+def launch(
+    program: Program,
+    kernel: Kernel,
+    repeats: int,
+    out: View,
+    *arguments: Argument,
+    crosswise: bool = False,
+) -> None:
     """`crosswise` says that the rule also reads down columns, which a narrow tile serves."""
     if out.empty:
         return
     widest = 16 if crosswise else _THREADS if out.rows == 1 else 64
     width = min(widest, power_of_two(out.columns))
-    row_tiles = ceil_div(out.rows, _THREADS // width * _RULES[rule])
+    row_tiles = ceil_div(out.rows, _THREADS // width * repeats)
     column_tiles = ceil_div(out.columns, width)
     program.launch(
-        map_kernel(out.dtype or program.dtype, rule),
+        kernel,
         program.batch * row_tiles * column_tiles,
         *(out, out.rows, out.columns, width.bit_length() - 1, row_tiles, column_tiles, *arguments),
     )

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 from diffqr.core.cpu import lu as cpu
+from diffqr.core.cuda.lu import recipes as cuda
 from diffqr.ops._matrices import diagonal, identity, is_complex, is_empty, total
 from diffqr.ops._op import Op, Rules
 from diffqr.ops._scope import Scope
@@ -83,7 +84,7 @@ SLOGDET_SLOPE = Op(
     inputs=(Spec("x", "nn"),),
     outputs=(Spec("slope", "nn"), Spec("sign", ""), Spec("logabsdet", "", "real")),
     portable=_slogdet_slope,
-    recipes={"cpu": cpu.SLOGDET_SLOPE},
+    recipes={"cpu": cpu.SLOGDET_SLOPE, "cuda": cuda.SLOGDET_SLOPE},
     rules=Rules(("slope", "sign"), _slogdet_pushforward, _slogdet_pullback),
 )
 SLOGDET = Op(
@@ -91,7 +92,7 @@ SLOGDET = Op(
     inputs=SLOGDET_SLOPE.inputs,
     outputs=SLOGDET_SLOPE.outputs[1:],
     portable=lambda scope, x: _signed_logarithm(scope, x, _guard.factor(scope, x)),
-    recipes={"cpu": cpu.SLOGDET},
+    recipes={"cpu": cpu.SLOGDET, "cuda": cuda.SLOGDET},
     stand_in=lambda: (SLOGDET_SLOPE, ()),
 )
 
@@ -151,7 +152,7 @@ DET_COFACTORS = Op(
     inputs=(Spec("x", "nn"),),
     outputs=(Spec("cofactors", "nn"), Spec("det", "")),
     portable=_det_cofactors,
-    recipes={"cpu": cpu.DET_COFACTORS},
+    recipes={"cpu": cpu.DET_COFACTORS, "cuda": cuda.DET_COFACTORS},
     rules=Rules(("x", "cofactors"), _det_pushforward, _det_pullback),
 )
 DET = Op(
@@ -159,6 +160,6 @@ DET = Op(
     inputs=DET_COFACTORS.inputs,
     outputs=DET_COFACTORS.outputs[1:],
     portable=_det,
-    recipes={"cpu": cpu.DET},
+    recipes={"cpu": cpu.DET, "cuda": cuda.DET},
     stand_in=lambda: (DET_COFACTORS, ()),
 )

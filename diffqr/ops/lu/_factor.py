@@ -10,6 +10,7 @@ diagonal and dU1 U1^-1 elsewhere. With F = F_low + F_up,
 from typing import Any
 
 from diffqr.core.cpu import lu as cpu
+from diffqr.core.cuda.lu import recipes as cuda
 from diffqr.ops._matrices import identity, is_empty, leading, take_columns
 from diffqr.ops._op import Op, Rules
 from diffqr.ops._scope import Scope
@@ -107,7 +108,7 @@ LU = Op(
     inputs=(Spec("x", "mn"),),
     outputs=(Spec("lu", "mn"), Spec("p", "m", "index")),
     portable=_factor,
-    recipes={"cpu": cpu.LU},
+    recipes={"cpu": cpu.LU, "cuda": cuda.LU},
     rules=Rules(("lu", "p"), _pushforward, _pullback),
 )
 LU_PULLBACK = Op(
@@ -115,6 +116,7 @@ LU_PULLBACK = Op(
     inputs=(*LU.outputs, Spec("lu_bar", "mn")),
     outputs=(Spec("x_bar", "mn"),),
     portable=_pull_back,
+    recipes={"cuda": cuda.LU_PULLBACK},
     linear=("lu_bar",),
 )
 
@@ -150,6 +152,6 @@ COMPLETE_LU = Op(
     outputs=(Spec("lu", "nn"), ORDERS),
     sizes=two_orders,
     portable=_factor_completely,
-    recipes={"cpu": cpu.COMPLETE_LU},
+    recipes={"cpu": cpu.COMPLETE_LU, "cuda": cuda.COMPLETE_LU},
     rules=Rules(("lu", "orders"), _complete_pushforward, _complete_pullback),
 )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from diffqr.core.cpu import lu as cpu
+from diffqr.core.cuda.lu import recipes as cuda
 from diffqr.ops._matrices import identity
 from diffqr.ops._op import Op, Rules
 from diffqr.ops._scope import Scope
@@ -41,7 +42,7 @@ INV = Op(
     inputs=(Spec("x", "nn"),),
     outputs=(Spec("inverse", "nn"),),
     portable=lambda scope, x: (invert(scope, x, _guard.factor(scope, x)),),
-    recipes={"cpu": cpu.INV},
+    recipes={"cpu": cpu.INV, "cuda": cuda.INV},
     rules=Rules(("inverse",), _pushforward, _pullback),
 )
 INV_PULLBACK = Op(
@@ -49,5 +50,6 @@ INV_PULLBACK = Op(
     inputs=(*INV.outputs, Spec("inverse_bar", "nn")),
     outputs=(Spec("x_bar", "nn"),),
     portable=lambda scope, *inputs: (change_of_inverse(scope, *inputs, True),),
+    recipes={"cuda": cuda.INV_PULLBACK},
     linear=("inverse_bar",),
 )

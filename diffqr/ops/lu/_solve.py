@@ -3,6 +3,7 @@
 from typing import Any
 
 from diffqr.core.cpu import lu as cpu
+from diffqr.core.cuda.lu import recipes as cuda
 from diffqr.ops._matrices import total
 from diffqr.ops._op import Op, Rules
 from diffqr.ops._scope import Scope
@@ -91,7 +92,7 @@ SOLVE_FACTORS = Op(
     outputs=(*_SYSTEM[1:], _X),
     sizes=two_orders,
     portable=_solve_factors,
-    recipes={"cpu": cpu.SOLVE_FACTORS},
+    recipes={"cpu": cpu.SOLVE_FACTORS, "cuda": cuda.SOLVE_FACTORS},
     rules=Rules(_SAVED, _pushforward, _pullback),
     free=lambda **_: "l",
 )
@@ -100,7 +101,7 @@ SOLVE = Op(
     inputs=SOLVE_FACTORS.inputs,
     outputs=(_X,),
     portable=lambda scope, a, b: _solve_factors(scope, a, b)[2:],
-    recipes={"cpu": cpu.SOLVE},
+    recipes={"cpu": cpu.SOLVE, "cuda": cuda.SOLVE},
     stand_in=lambda: (SOLVE_FACTORS, ()),
     linear=("b",),
     free=lambda **_: "l",
@@ -111,7 +112,7 @@ SOLVE_AGAIN = Op(
     outputs=(_X,),
     options={"adjoint": bool},
     portable=_solve_again,
-    recipes={"cpu": cpu.SOLVE_AGAIN},
+    recipes={"cpu": cpu.SOLVE_AGAIN, "cuda": cuda.SOLVE_AGAIN},
     rules=Rules(_SAVED, _again_pushforward, _again_pullback),
     linear=("b",),
     free=lambda **_: "l",
@@ -121,7 +122,7 @@ SOLVE_PULLBACK = Op(
     inputs=(*_SYSTEM, _X, Spec("x_bar", "nl")),
     outputs=(Spec("a_bar", "nn"), Spec("b_bar", "nl")),
     portable=lambda scope, *inputs: _pull(scope, inputs[:4], inputs[4], True, False),
-    recipes={"cpu": cpu.SOLVE_PULLBACK},
+    recipes={"cpu": cpu.SOLVE_PULLBACK, "cuda": cuda.SOLVE_PULLBACK},
     rules=Rules((*_SAVED, "b_bar"), _second_pushforward, _second_pullback),
     linear=("x_bar",),
 )

@@ -1,6 +1,7 @@
 """Solving from packed factors, which are differentiated as they stand."""
 
 from diffqr.core.cpu import lu as cpu
+from diffqr.core.cuda.lu import recipes as cuda
 from diffqr.ops._matrices import total
 from diffqr.ops._op import Op, Rules
 from diffqr.ops._scope import Scope
@@ -74,7 +75,7 @@ LU_SOLVE = Op(
     outputs=(Spec("x", "nl"),),
     options={"adjoint": bool},
     portable=_portable,
-    recipes={"cpu": cpu.LU_SOLVE},
+    recipes={"cpu": cpu.LU_SOLVE, "cuda": cuda.LU_SOLVE},
     rules=Rules(("lu", "p", "x"), _pushforward, _pullback),
     linear=("b",),
     free=lambda **_: "l",
@@ -86,5 +87,6 @@ LU_SOLVE_PULLBACK = Op(
     outputs=(Spec("lu_bar", "nn"), Spec("b_bar", "nl")),
     options={"adjoint": bool},
     portable=_pull_back,
+    recipes={"cuda": cuda.LU_SOLVE_PULLBACK},
     linear=("x_bar",),
 )

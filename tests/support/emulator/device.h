@@ -35,6 +35,7 @@ void* in_block(void* shared, int rank);
 #define TWO(R) (R a, R b)
 #define THREE(R) (R a, R b, R c)
 FUNCTION(fabs, ONE, a)
+FUNCTION(log, ONE, a)
 FUNCTION(fmax, TWO, a, b)
 FUNCTION(fmin, TWO, a, b)
 FUNCTION(hypot, TWO, a, b)
@@ -50,6 +51,13 @@ void sync_cluster();
 
 float shuffle_real(float x, int lane, int width);
 double shuffle_real(double x, int lane, int width);
+inline unsigned shuffle_real(unsigned x, int lane, int width) {
+  return shuffle_real(double(x), lane, width);
+}
+unsigned lanes_where(bool x);
+inline int count_bits(unsigned x) { return __builtin_popcount(x); }
+inline int highest_bit(unsigned x) { return 31 - __builtin_clz(x); }
+unsigned greatest_in_warp(unsigned x);
 template <typename R>
 R shuffle_xor_real(R x, int mask) {
   return shuffle_real(x, thread_index() ^ mask, 32);
@@ -108,6 +116,12 @@ template <typename R>
 void send_real(R& to, R x, Mailbox& box, int rank) {
   *static_cast<R*>(emulator::in_block(&to, rank)) = x;
   deliver(*static_cast<Mailbox*>(emulator::in_block(&box, rank)), sizeof x);
+}
+struct alignas(16) Parcel {
+  unsigned words[4];
+};
+inline void send_parcel(Parcel& to, Parcel x, Mailbox& box, int rank) {
+  send_real(to, x, box, rank);
 }
 
 #endif

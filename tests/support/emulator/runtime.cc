@@ -208,6 +208,17 @@ double shuffle_real(double x, int lane, int width) {
   return exchange(x)[source][0];
 }
 float shuffle_real(float x, int lane, int width) { return shuffle_real(double(x), lane, width); }
+unsigned lanes_where(bool x) {
+  const auto lanes = exchange(x);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= unsigned(lanes[lane][0]) << lane;
+  return bits;
+}
+unsigned greatest_in_warp(unsigned x) {
+  const auto lanes = exchange(x);
+  for (int lane = 0; lane < 32; ++lane) x = std::fmax(x, lanes[lane][0]);
+  return x;
+}
 
 void mma(float (&d)[4], const float (&a)[4], const float (&b)[2]) {
   const auto lanes = exchange(to_tf32(a[0]), to_tf32(a[1]), to_tf32(a[2]), to_tf32(a[3]),

@@ -1,0 +1,1 @@
+"""LU, and the solves and determinants that are made from it."""
