@@ -29,7 +29,9 @@ def one_of_each_kind(limits, dtype):
     def kind(kernel):
         template, *arguments = kernel.name.rstrip(">").split("<")
         rule = arguments[0] if template == "Map" else ""
-        flags = [w for w in arguments[-1].split(", ") if template == "Pullback" and w == "true"]
+        flags = [
+            w for w in "".join(arguments).split(", ") if template == "Pullback" and w == "true"
+        ]
         several = kernel.teams > 1 and template == "Householder"
         return template, rule, *flags, kernel.cluster > 1, several
 

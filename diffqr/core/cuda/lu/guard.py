@@ -1,4 +1,4 @@
-"""The guard against growth: a verdict on each matrix's factors, and a rescue for the few that fail."""
+"""The guard against growth: a verdict on each matrix, and a rescue for the few that fail."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -57,7 +57,7 @@ def judge(program: Program, a: View, lu: View, columns: View) -> View:
 
 
 def rescue(program: Program, a: View, wanted: Wanted, verdicts: View | None) -> None:
-    """Make all that is wanted by complete pivoting: for the matrices with a bad verdict, or for all."""
+    """Make all that is wanted by complete pivoting: where the verdict is bad, or everywhere."""
     n, count, limits = a.rows, program.batch, program.limits
     kernel = _rescue_kernel(program.dtype, _RESCUE_THREADS[n > _TILE])
     span = ceil_div(count, limits.multiprocessors * _THREADS_IN_FLIGHT // kernel.threads)
