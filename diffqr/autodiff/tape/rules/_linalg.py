@@ -9,21 +9,41 @@ from typing import Any
 
 from array_api_compat import device
 
-from diffqr.autodiff.tape.rules._reductions import product_of_others
-from diffqr.autodiff.tape.rules._terms import Table, adjoint, conj, is_complex, promote, quotient
+from diffqr.autodiff.tape.rules._ops import never_raising, operators, pullback_of, scope_of
+from diffqr.autodiff.tape.rules._terms import Table, adjoint, conj, quotient
+from diffqr.frontend.lu._solve import inv
 from diffqr.ops import Array, Arrays
+from diffqr.ops.blas._matmul import MATMUL
+from diffqr.ops.lu._determinants import DET_COFACTORS, SLOGDET_SLOPE
+from diffqr.ops.lu._factor import all_finite
+from diffqr.ops.lu._inverse import INV
+from diffqr.ops.lu._solve import SOLVE_AGAIN
+
+_MATMUL, _SOLVE, _INV, _DET, _SLOGDET = map(
+    pullback_of, (MATMUL, SOLVE_AGAIN, INV, DET_COFACTORS, SLOGDET_SLOPE)
+)
 
 
 def _matmul_left(xp: Any, g: Array, like: Any, y: Array, /) -> Array:
+    if g.ndim == 0:  # an inner product only scales
+        return g * conj(xp, y)
     if y.ndim == 1:
-        return g[..., None] * conj(xp, y)
-    return (g[..., None, :] if len(like.shape) == 1 else g) @ adjoint(xp, y)
+        g, y = g[..., None], y[:, None]
+    if is_row := len(like.shape) == 1:
+        g = g[..., None, :]
+    x_bar = _MATMUL(operators(xp), (None, y), (g,), (True, False), False, False)[0]
+    return x_bar[..., 0, :] if is_row else x_bar
 
 
 def _matmul_right(xp: Any, g: Array, like: Any, x: Array, /) -> Array:
-    if len(like.shape) == 1:
-        return g * conj(xp, x) if x.ndim == 1 else g[..., None, :] @ conj(xp, x)
-    return conj(xp, x)[:, None] * g[..., None, :] if x.ndim == 1 else adjoint(xp, x) @ g
+    if g.ndim == 0:
+        return g * conj(xp, x)
+    if is_column := len(like.shape) == 1:
+        g = g[..., None]
+    if x.ndim == 1:
+        g, x = g[..., None, :], x[None, :]
+    y_bar = _MATMUL(operators(xp), (x, None), (g,), (False, True), False, False)[1]
+    return y_bar[..., 0] if is_column else y_bar
 
 
 def _eye(xp: Any, x: Array) -> Array:
@@ -38,35 +58,32 @@ def _skew(xp: Any, x: Array) -> Array:
     return (x - adjoint(xp, x)) / 2
 
 
-def _solve_right(xp: Any, g: Array, like: Any, x: Array, /) -> Array:
-    if len(like.shape) == 1:
-        return xp.linalg.solve(adjoint(xp, x), g[..., None])[..., 0]
-    return xp.linalg.solve(adjoint(xp, x), g)
-
-
 def _solve_left(xp: Any, g: Array, x: Array, y: Array, out: Array, /) -> Array:
     if y.ndim == 1:
         g, out = g[..., None], out[..., None]
-    return -xp.linalg.solve(adjoint(xp, x), g) @ adjoint(xp, out)
+    return _SOLVE(operators(xp), (x, None, None, out), (g,), (True,), False)[0]
 
 
-def _det(xp: Any, g: Array, x: Array, out: Array, /) -> Array:
-    # The cofactors are det(X) X^-T. From the SVD they exist at any rank, but the SVD has no
-    # derivative at equal singular values, so higher derivatives take the inverse.
-    if getattr(x, "traced", False):
-        return (g * conj(xp, out))[..., None, None] * adjoint(xp, xp.linalg.inv(x))
-    u, s, vh = xp.linalg.svd(x, full_matrices=False)
-    phase = conj(xp, xp.linalg.det(u @ vh))
-    return (g * phase)[..., None, None] * ((u * product_of_others(xp, s)[..., None, :]) @ vh)
+def _solve_right(xp: Any, g: Array, like: Any, x: Array, /) -> Array:
+    g = g[..., None] if (is_column := len(like.shape) == 1) else g
+    y_bar = _SOLVE(operators(xp), (x, None, None, None), (g,), (False,), False)[-1]
+    return y_bar[..., 0] if is_column else y_bar
+
+
+def _det(xp: Any, g: Array, x: Array, /) -> Array:
+    scope = scope_of(x)
+    return _DET(scope, (x, scope.apply(DET_COFACTORS, (x,))[0]), (None, g), (True,))[0]
 
 
 def _slogdet(xp: Any, g: Arrays, x: Array, out: Arrays, /) -> Array:
-    # log det X has the real part logabsdet, and its imaginary part turns the sign.
-    sign_bar, log_bar = g
-    weight = xp.zeros_like(out[0]) if log_bar is None else promote(xp, log_bar, x)
-    if sign_bar is not None and is_complex(x):
-        weight = weight + 1j * xp.imag(sign_bar * xp.conj(out[0]))
-    return weight[..., None, None] * adjoint(xp, xp.linalg.inv(x))
+    slope = never_raising(xp.linalg.inv, inv, x.mT)
+    return _SLOGDET(operators(xp), (slope, out[0]), (None, *g), (True,))[0]
+
+
+def _where_finite(xp: Any, x: Array, gradient: Callable[[Array], Array]) -> Array:
+    """`gradient`, and NaN for a matrix that is not finite, on which LAPACK may raise or hang."""
+    finite = all_finite(xp, x)
+    return xp.where(finite, gradient(xp.where(finite, x, 0.0)), xp.nan)
 
 
 def _cholesky(xp: Any, g: Array, out: Array, /, *, upper: bool = False) -> Array:
@@ -96,9 +113,17 @@ def _eigh(xp: Any, g: Arrays, out: Arrays, /) -> Array:
     return v @ inner @ adjoint(xp, v)
 
 
+def _eigvalsh(xp: Any, g: Array, x: Array, /) -> Array:
+    read = xp.where(xp.tril(xp.ones_like(x, dtype=xp.bool)) | xp.isfinite(x), x, 0.0)
+    return _where_finite(xp, read, lambda x: _eigh(xp, (g, None), xp.linalg.eigh(x)))
+
+
 def _svdvals(xp: Any, g: Array, x: Array, /) -> Array:
-    u, _, vh = xp.linalg.svd(x, full_matrices=False)
-    return (u * g[..., None, :]) @ vh
+    def gradient(x: Array) -> Array:
+        u, _, vh = xp.linalg.svd(x, full_matrices=False)
+        return (u * g[..., None, :]) @ vh
+
+    return _where_finite(xp, x, gradient)
 
 
 def _svd(xp: Any, g: Arrays, x: Array, out: Arrays, /, *, full_matrices: bool = True) -> Array:
@@ -147,8 +172,8 @@ RULES: Table = {
     ),
     "linalg.det": _det,
     "linalg.eigh": _eigh,
-    "linalg.eigvalsh": lambda xp, g, x, /: _eigh(xp, (g, None), xp.linalg.eigh(x)),
-    "linalg.inv": lambda xp, g, out, /: -adjoint(xp, out) @ g @ adjoint(xp, out),
+    "linalg.eigvalsh": _eigvalsh,
+    "linalg.inv": lambda xp, g, out, /: _INV(operators(xp), (out,), (g,), (True,))[0],
     "linalg.pinv": _pinv,
     "linalg.slogdet": _slogdet,
     "linalg.solve": (_solve_left, _solve_right),

@@ -1,0 +1,66 @@
+"""The library's own linear algebra on the tape, where one matrix of a batch is bad."""
+
+import numpy as np
+import pytest
+
+import diffqr
+from tests.support.lu import cofactors
+from tests.support.references import assert_close, gaussian
+
+pytestmark = [
+    pytest.mark.libraries("numpy", "cupy"),
+    pytest.mark.routes("portable", "auto"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, about its own values
+]
+
+SYMMETRIC = gaussian((4, 4)) + gaussian((4, 4)).T
+
+
+def gradient_of(name, x):
+    def loss(x):
+        xp = diffqr.array_namespace(x)
+        y = getattr(xp.linalg, name)(x)
+        return xp.sum(y[-1] if isinstance(y, tuple) else y)
+
+    return diffqr.grad(loss)(x)
+
+
+@pytest.mark.parametrize("name", ["det", "slogdet", "svdvals", "eigvalsh"])
+@pytest.mark.parametrize("entry", [np.inf, np.nan])
+def test_a_matrix_that_is_not_finite_spoils_its_own_gradient_alone(lib, name, entry):
+    a = np.stack([np.ones((4, 4)), SYMMETRIC])
+    a[0, 0, 0] = entry
+    try:
+        getattr(lib.xp.linalg, name)(lib.asarray(a))
+    except np.linalg.LinAlgError:  # the library's own exception stays
+        with pytest.raises(np.linalg.LinAlgError):
+            gradient_of(name, lib.asarray(a))
+        return
+    found = lib.call(lambda x: gradient_of(name, x), a)
+    assert not np.isfinite(found[0]).all()
+    assert_close(found[1], gradient_of(name, SYMMETRIC))
+
+
+def test_a_singular_matrix_spoils_only_its_logarithm(lib):
+    a = np.stack([np.diag([1.0, 2, 3, 0]), SYMMETRIC])
+    assert_close(lib.call(lambda x: gradient_of("det", x), a), cofactors(a))
+    found = lib.call(lambda x: gradient_of("slogdet", x), a)
+    assert not np.isfinite(found[0]).all()
+    assert_close(found[1], np.linalg.inv(SYMMETRIC))
+
+
+def test_a_system_whose_adjoint_alone_has_a_zero_pivot():
+    xp = diffqr.array_namespace()
+
+    def is_singular(a):
+        return np.linalg.slogdet(a).sign == 0
+
+    nearly_singular = gaussian((200, 2, 1)) * gaussian((200, 1, 2), seed=1)
+    a = next(a for a in nearly_singular if is_singular(a.T) and not is_singular(a))
+    a, b = np.stack([a, 2 * np.eye(2)]), np.ones((2, 2, 1))
+    assert_close(diffqr.grad(lambda b: xp.sum(xp.linalg.solve(a, b)))(b)[1], b[1] / 2)
+
+
+def test_the_hessian_of_det_is_right_at_a_singular_matrix(lib):
+    found = lib.call(diffqr.jacobian(lambda x: gradient_of("det", x)), np.ones((2, 2)))
+    assert_close(found.reshape(4, 4), np.diag([1.0, -1, -1, 1])[::-1])
