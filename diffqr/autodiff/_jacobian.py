@@ -80,7 +80,7 @@ def _columns(call: Invocation, pullback: Pullback, outputs: Arrays) -> list[list
     def block(stack: Array, y: Array, x: Array, start: int) -> Array:
         dtype = xp.result_type(x.dtype, xp.complex64) if _is_complex(y) else x.dtype
         columns = xp.moveaxis(_join_parts(stack, x, start), 0, -1)
-        return xp.reshape(xp.astype(columns, dtype), (*y.shape, *x.shape))
+        return xp.reshape(xp.astype(columns, dtype, copy=False), (*y.shape, *x.shape))
 
     return [
         [block(stack, y, x, start) for x, start in zip(primals, starts, strict=True)]

@@ -85,7 +85,8 @@ class TorchEngine(Engine):
             with torch.enable_grad(), _AsInReverse():
                 return f(*xs)
 
-        return super().pushforward(as_in_reverse, primals, outputs, pullback)
+        push = super().pushforward(as_in_reverse, primals, outputs, pullback)
+        return push if torch.is_grad_enabled() else lambda tangents: _detached(push(tangents))
 
     def stack_map(self, f: Callable[[Any], Arrays], count: int, chunk: int, like: Tensor) -> Arrays:
         numbers = torch.arange(count, device=like.device)

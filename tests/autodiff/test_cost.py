@@ -145,14 +145,15 @@ def test_without_forward_mode_the_rows_come_in_chunks(lib, monkeypatch):
 def test_columns_hold_constant_what_torch_computes_without_gradients(lib, monkeypatch):
     monkeypatch.delattr(_jacobian, "_rows")
     a = np.linspace(1, 2, 300)
-    t = lib.asarray(a)
+    t, one = lib.asarray(a), lib.asarray(1.0).requires_grad_()
 
     def f(p):
         with lib.torch.no_grad():
             weights = 1 / lib.torch.stack([p[0] * t]).sum(dim=0)
-        return weights * diffqr.qr(p[:, None], mode="r")[0] ** 2
+        return one * weights * diffqr.qr(p[:, None], mode="r")[0] ** 2
 
     expected = np.stack([2 / a, 4 / a], axis=1)
     assert_close(lib.call(diffqr.jacobian(f), np.array([1.0, 2.0])), expected)
     with lib.torch.no_grad():
-        assert_close(lib.call(diffqr.jacobian(f), np.array([1.0, 2.0])), expected)
+        found = diffqr.jacobian(f)(lib.asarray([1.0, 2.0]))
+    assert_close(found.numpy(), expected)

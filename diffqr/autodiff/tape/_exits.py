@@ -1,5 +1,6 @@
 """The ways from a tape array to a plain one. Those that would drop a gradient are for constants."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -90,7 +91,10 @@ class Exits:
         return int(self.current)
 
     def __index__(self) -> int:
-        return self.current.__index__()
+        array = self.current
+        if hasattr(array, "__index__") or array.dtype.kind not in "iu" or array.ndim:
+            return operator.index(array)
+        return int(array)  # CuPy's arrays lack the method
 
     def __float__(self) -> float:
         return float(self._values("float()"))

@@ -7,7 +7,7 @@ from typing import Any
 
 from diffqr.autodiff._namespace import Namespace
 from diffqr.autodiff.tape import rules
-from diffqr.autodiff.tape._graph import Tape, Tracer, bind, record
+from diffqr.autodiff.tape._graph import NO_KEYWORDS, Tape, Tracer, bind, record
 from diffqr.autodiff.tape._library import LibraryCall
 from diffqr.autodiff.tape._methods import fits
 from diffqr.autodiff.tape._namespaces import Guarded
@@ -119,7 +119,7 @@ def _with_rules(recorder: Any, name: str, evaluate: Function) -> Function:
             else:
                 states = recorder.states(name, operands, kept)
                 break
-        out = bind(primitive, states, options, kwargs)
+        out = bind(primitive, states, options, kwargs or NO_KEYWORDS)
         if type(out) is Tracer:
             return array_type(out)
         return recorder.lift(out) if tape.get().open or holds(args) else out
@@ -132,7 +132,9 @@ def _with_rules(recorder: Any, name: str, evaluate: Function) -> Function:
             x = x.last if x.tie is None else x.state
             if type(x) is Tracer and (value := x.value) is x.array and x.slot.tape.open:
                 out, slot = evaluate(value), x.slot
-                out = record(slot.tape, out, [(slot, rule, pick([value, slot, out]), (), {})])
+                out = record(
+                    slot.tape, out, [(slot, rule, pick((value, slot, out)), (), NO_KEYWORDS)]
+                )
                 return array_type(out) if type(out) is Tracer else recorder.lift(out)
         return function(*args, **kwargs)
 

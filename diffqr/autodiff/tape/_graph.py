@@ -21,6 +21,9 @@ Edge = tuple[Any, Callable[..., Any], Sequence[Any], Sequence[Any], dict[str, An
 Node = tuple[Any, Sequence[Edge]]
 """The slot of a result, or a list of them, and the edges to its operands."""
 
+NO_KEYWORDS: dict[str, Any] = {}
+"""Shared by edges. Each object that a tape holds gives Python's collector more to do."""
+
 _levels = itertools.count()
 _level, _slot = operator.attrgetter("level"), operator.attrgetter("slot")
 

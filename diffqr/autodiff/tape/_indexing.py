@@ -15,6 +15,8 @@ from diffqr.autodiff.tape.rules import Part, Path, follow, numbered, writable
 from diffqr.ops import Array
 
 _BASIC = frozenset((int, slice, type(None), type(...)))
+_ALL_STAYED = (None,)
+_WANTED = [[(whole, value) for value in (False, True)] for whole in (False, True)]
 
 
 def as_basic(key: Any) -> tuple[Any, ...] | None:
@@ -69,8 +71,9 @@ class Write:
     def edges(
         self, slots: list[Any], values: list[Any], out: Any, args: Any, kwargs: Any
     ) -> list[Edge]:
-        wanted = slots[0] is not None, slots[1] is not None
-        return [(slots, written, (self.stayed,), (*args, wanted, self.adds), kwargs)]
+        saved = _ALL_STAYED if self.stayed is None else (self.stayed,)
+        wanted = _WANTED[slots[0] is not None][slots[1] is not None]
+        return [(slots, written, saved, (*args, wanted, self.adds), kwargs)]
 
 
 def _last_of_each(xp: Any, view: Array, key: Any, value: Array) -> tuple[Array, Array]:

@@ -35,6 +35,13 @@ def unwrap(x: Any, convert: Callable[[Any], Any]) -> Any:
     return tuple(unwrap(list(x), convert)) if isinstance(x, tuple) else x
 
 
+def _bound(end: Any) -> Any:
+    """One of the three numbers of a slice. CuPy takes its arrays for them, by `int`."""
+    if hasattr(type(end), "__index__"):
+        return operator.index(end)
+    return int(end) if find_backend(end) is not None else end
+
+
 def freeze(function: str, x: Any) -> Any:
     """An index or options, in a form that nothing can change before the backward pass."""
     kind = type(x)
@@ -44,7 +51,7 @@ def freeze(function: str, x: Any) -> Any:
         ends = x.start, x.stop, x.step
         if _FIXED.issuperset(map(type, ends)):
             return x
-        return slice(*[None if end is None else operator.index(end) for end in ends])
+        return slice(*map(_bound, ends))
     if isinstance(x, (tuple, list)):
         if kind is tuple and _FIXED.issuperset(map(type, x)):
             return x

@@ -12,8 +12,8 @@ from diffqr.autodiff.tape.rules import Rule, along
 _READS = {"x": 0, "y": 1, "like": -2, "out": -1}
 
 
-def _picker(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
-    """The function that gives those items of a list, as a sequence."""
+def _picker(places: list[int]) -> Callable[[tuple[Any, ...]], Sequence[Any]]:
+    """The function that gives those items of a tuple, as a tuple."""
     if len(places) > 1:
         return operator.itemgetter(*places)
     return operator.itemgetter(slice(places[0], places[0] + 1 or None) if places else slice(0))
@@ -59,7 +59,7 @@ class Tabled:
         edges: list[Edge] = []
         for index, rule, pick in self.rules:
             if (slot := slots[index]) is not None:
-                edges.append((slot, rule, pick([*values, slot, out]), args, kwargs))
+                edges.append((slot, rule, pick((*values, slot, out)), args, kwargs))
         return edges
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diffqr.autodiff.tape._graph import Tracer, bare, bind, live, rebase
+from diffqr.autodiff.tape._graph import NO_KEYWORDS, Tracer, bare, bind, live, rebase
 from diffqr.autodiff.tape._indexing import Read, Write, as_basic
 from diffqr.autodiff.tape._memory import Memory
 from diffqr.autodiff.tape._primitives import Tabled
@@ -45,7 +45,7 @@ class Tie:
         else:
             part = self.current(recorder)
             read = Read(duplicate(part) if memory.owned else part)
-            state = bind(read, [memory.state], (path, None), {})
+            state = bind(read, [memory.state], (path, None), NO_KEYWORDS)
         if not (memory.owned and memory.is_lent()):
             self.seen = memory.version
         return state
@@ -86,7 +86,7 @@ def index(x: Any, key: Any) -> Any:
     if read_only:  # no cotangent can be added through it
         path, whole = None, x.state
     place = (path, key) if basic is None else (Path(path, None, basic, None), None)
-    out = x.recorder.array_type(bind(Read(part), [whole], place, {}))
+    out = x.recorder.array_type(bind(Read(part), [whole], place, NO_KEYWORDS))
     if shares:
         out.tie = Tie(view.memory, Path(view.path, None, basic, None), part, fresh=True)
     return out
@@ -137,7 +137,7 @@ def assign(x: Any, key: Any, value: Any, function: str, *, adds: bool = False) -
     if basic is not None:
         path, target, key = Path(path, None, basic, None), target[basic], None
     write = Write(recorder.plain, target, traced=type(state) is Tracer, adds=adds)
-    memory.state = bind(write, [memory.state, state], (path, key), {})
+    memory.state = bind(write, [memory.state, state], (path, key), NO_KEYWORDS)
 
 
 def overwrite(x: Any, new: Any, function: str) -> None:

@@ -10,6 +10,7 @@ import string
 import subprocess
 import sys
 import time
+import timeit
 import tracemalloc
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -113,10 +114,10 @@ TASKS = (
 JAX_BATCH = 200
 
 
-def _milliseconds(call: Callable[[], Any]) -> float:
-    start = time.process_time()  # which other programs sway less than the clock
-    call()
-    return (time.process_time() - start) * 1e3
+def _milliseconds(call: Callable[[], Any], repeats: int = 1) -> float:
+    # The processor's time follows the load less than the clock does. timeit pauses Python's
+    # collector, whose passes cost as much as all that the process has imported.
+    return timeit.timeit(call, timer=time.process_time, number=repeats) * 1e3 / repeats
 
 
 def _peak_bytes(call: Callable[[], Any]) -> int:
@@ -136,6 +137,9 @@ def _row(times: list[float], peaks: list[int], holds: bool = True) -> Row:
 
 
 def _measure(task: Task) -> Row:
+    # glibc keeps freed memory up to twice the largest block that it has had back. Without this one,
+    # the larger size alone might fault its pages in again on each call, depending on earlier rows.
+    np.empty(24 * _MIB, np.uint8)
     calls = []
     with diffqr.use_core("auto"):
         for size in (task.size, 10 * task.size):
@@ -144,7 +148,9 @@ def _measure(task: Task) -> Row:
             if not np.allclose(call(), expected, rtol=1e-9, atol=1e-9):
                 raise WrongResult(f"the result at size {size} differs from NumPy's")
             calls.append(call)
-        times = np.min([[*map(_milliseconds, calls)] for _ in range(_ROUNDS)], axis=0).tolist()
+        # Ten small calls meet as much of the machine's load as one large call.
+        rounds = [[*map(_milliseconds, calls, (10, 1))] for _ in range(_ROUNDS)]
+        times = np.min(rounds, axis=0).tolist()
         peaks = [*map(_peak_bytes, calls)]
     row = _row(times, peaks, peaks[1] <= task.allowed_mib * _MIB and first_ms <= task.first_ms)
     limits = {"allowed_MiB": task.allowed_mib} if task.allowed_mib < math.inf else {}
