@@ -1,0 +1,134 @@
+"""The accuracy gate of `eigh`: hard inputs, the errors of a decomposition, and their limits.
+
+A decomposition passes when its residual, ``|V w V^H - A| / |A|`` in the Frobenius norm, and its
+loss of orthogonality, ``max |V^H V - I|``, are each at most ``max(16 eps, 4 x LAPACK's)``.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from array_api_compat import array_namespace, device
+
+from diffqr.cli.bench.works.qr import _accuracy as qr
+from diffqr.cli.bench.works.qr._accuracy import FLOOR, split_residual, widen
+
+Family = Callable[[np.random.Generator, int, Any], np.ndarray]
+
+_DRIVERS = "evd", "evr", "ev"
+
+
+def _hermitian(a: np.ndarray, dtype: Any) -> np.ndarray:
+    return (a / 2 + a.conj().T / 2).astype(dtype)
+
+
+def _from_qr(name: str) -> Family:
+    return lambda rng, n, dtype: _hermitian(qr.FAMILIES[name](rng, n, n, dtype), dtype)
+
+
+def _spectrum(values: Callable[[np.ndarray, float], np.ndarray]) -> Family:
+    """Random vectors, with the eigenvalues ``values(arange(n), eps)``."""
+
+    def family(rng: np.random.Generator, n: int, dtype: Any) -> np.ndarray:
+        q = np.linalg.qr(qr.FAMILIES["dense"](rng, n, n, np.result_type(dtype, np.float64))).Q
+        w = values(np.arange(n), float(np.finfo(dtype).eps))
+        return _hermitian((q * w) @ q.conj().T, dtype)
+
+    return family
+
+
+def _wilkinson(piece: int | None) -> Family:
+    """Wilkinson's tridiagonal, or copies of it with `piece` rows, glued by sqrt(eps)."""
+
+    def family(rng: np.random.Generator, n: int, dtype: Any) -> np.ndarray:
+        size = min(piece, (n + 1) // 2) if piece else n
+        place = np.arange(n) % size
+        beside = np.diag(np.where(place[1:], 1, np.finfo(dtype).eps ** 0.5), 1)
+        return (np.diag(abs(place - (size - 1) / 2)) + beside + beside.T).astype(dtype)
+
+    return family
+
+
+def _graded(order: int) -> Family:
+    def family(rng: np.random.Generator, n: int, dtype: Any) -> np.ndarray:
+        d = np.geomspace(1, float(np.finfo(dtype).eps) ** 2, n)[::order]
+        return _hermitian(d[:, None] * qr.FAMILIES["dense"](rng, n, n, dtype) * d, dtype)
+
+    return family
+
+
+_OF_QR = "dense", "banded", "diagonal", "zero", "zero columns", "identical rows", "graded rows"
+
+FAMILIES: dict[str, Family] = {
+    **{name: _from_qr(name) for name in (*_OF_QR, "tiny", "small", "large", "huge")},
+    "repeated": _spectrum(lambda i, eps: i % 3 - 1.0),
+    "clustered": _spectrum(lambda i, eps: 1 + 4 * eps * i),
+    "two clusters": _spectrum(lambda i, eps: i % 2 + eps**0.5 * i / len(i)),
+    "geometric": _spectrum(lambda i, eps: eps ** (i / len(i))),
+    "opposite pairs": _spectrum(lambda i, eps: (-1.0) ** i * (1 + i // 2)),
+    "rank one": _spectrum(lambda i, eps: 1.0 * (i == 0)),
+    "Wilkinson": _wilkinson(None),
+    "glued": _wilkinson(21),
+    "D A D": _graded(1),
+    "rising D A D": _graded(-1),
+    "identity": lambda rng, n, dtype: np.eye(n, dtype=dtype),
+    "all ones": lambda rng, n, dtype: np.ones((n, n), dtype),
+}
+"""Name -> ``family(rng, n, dtype)``, which draws one Hermitian n x n matrix."""
+
+
+def mixed_batch(rng: np.random.Generator, n: int, dtype: Any) -> np.ndarray:
+    """One matrix of each family, stacked in the order of `FAMILIES`."""
+    return np.stack([family(rng, n, dtype) for family in FAMILIES.values()])
+
+
+def errors(a: Any, w: Any, v: Any) -> tuple[float, float]:
+    """The residual and the loss of orthogonality, in eps, each the worst over the stack.
+
+    The arrays belong to NumPy, torch or CuPy, and are measured on their own device. Both errors are
+    inf if anything is not finite, or if the values do not ascend.
+    """
+    xp = array_namespace(a, w, v)
+    if not all(xp.all(xp.isfinite(x)) for x in (a, w, v)) or xp.any(w[..., 1:] < w[..., :-1]):
+        return math.inf, math.inf
+    if math.prod(a.shape) == 0:
+        return 0.0, 0.0
+    precision = xp.finfo(a.dtype)
+    residual = split_residual if precision.bits == 64 else lambda x, y, z: x @ y - z
+    a, w, v = widen(a), widen(w)[..., None, :], widen(v)
+    adjoint, identity = xp.conj(v).mT, xp.eye(v.shape[-1], dtype=v.dtype, device=device(v))
+    with np.errstate(all="ignore"):
+        # A power of two brings each matrix near 1 exactly, where its squares stay in range.
+        largest = xp.max(xp.abs(a), axis=(-2, -1), keepdims=True) + 2.0**-1022
+        scale = xp.frexp(largest)[0] / largest
+        a, w = a * scale, w * scale
+        miss = residual(v, w.mT * adjoint, a)
+        size, miss = (xp.sum(xp.abs(x) ** 2, axis=(-2, -1)) for x in (a, miss))
+        found = xp.sqrt(miss / (size + (size == 0))), xp.abs(residual(adjoint, v, identity))
+        first, second = (float(xp.max(x)) / float(precision.eps) for x in found)
+    return (math.inf, math.inf) if math.isnan(first + second) else (first, second)
+
+
+def limits(a: np.ndarray) -> tuple[float, float]:
+    """The largest `errors` that pass the gate for the stack `a`, by LAPACK's worst driver."""
+    found = []
+    for matrix in a.reshape(-1, *a.shape[-2:]) if a.size else []:
+        for driver in _DRIVERS:
+            # SciPy, because numpy.linalg.eigh computes single precision in double.
+            try:
+                found.append(errors(matrix, *scipy.linalg.eigh(matrix, driver=driver)))
+            except np.linalg.LinAlgError:
+                continue
+    # A reference that fails outright must not let every result through.
+    eps = float(np.finfo(a.dtype).eps)
+    found = [pair for pair in found if sum(pair) < eps**-0.5]
+    residual, orthogonality = (max([FLOOR, *(4 * pair[i] for pair in found)]) for i in range(2))
+    return residual, orthogonality
+
+
+def passes(a: np.ndarray, w: np.ndarray, v: np.ndarray) -> bool:
+    """Whether a stack of one family passes the gate. LAPACK runs only if that is in doubt."""
+    found = errors(a, w, v)
+    return max(found) <= FLOOR or all(x <= most for x, most in zip(found, limits(a), strict=True))
