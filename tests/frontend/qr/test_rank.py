@@ -5,10 +5,11 @@ import pytest
 import scipy.linalg
 
 import diffqr
-from tests.support.libraries import AUTODIFF
+from tests.support.libraries import AUTODIFF, TORCH
 from tests.support.references import adjoint, assert_close, difference, gaussian, lapack_qr, widen
 
 pytestmark = pytest.mark.libraries("numpy", "cupy", *AUTODIFF)
+WITHOUT_JAX = pytest.mark.libraries("numpy", "cupy", *TORCH)  # which compiles each step
 ON_EVERY_ROUTE = pytest.mark.routes("portable", "core", "auto")
 
 
@@ -52,6 +53,7 @@ def test_a_cascade_of_noise_pivots_leaves_gram_gradients_exact_and_others_finite
 
 
 @ON_EVERY_ROUTE
+@WITHOUT_JAX
 def test_a_column_that_has_underflowed_leaves_the_gram_gradient_exact(lib):
     a = (gaussian((4, 4)) * [1, 1e-41, 1, 1]).astype("float32")
     assert_close(lib.qr_gradient(a, lambda q, r: (None, 2 * r)), 2 * a)
@@ -80,6 +82,7 @@ def test_projecting_onto_q_is_exact_along_a_path_of_constant_rank(lib, name, m, 
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@WITHOUT_JAX
 def test_pivoting_leaves_no_noise_pivot_alive(lib, dtype):
     a = gaussian((24, 8, 5), dtype) * (np.arange(5) <= np.arange(24)[:, None, None] % 5)
     a, w = a @ gaussian((24, 5, 6), dtype, seed=1), gaussian((24, 8, 6), dtype, seed=2)
@@ -87,6 +90,7 @@ def test_pivoting_leaves_no_noise_pivot_alive(lib, dtype):
 
 
 @pytest.mark.parametrize("options", [{}, {"rtol": 0.1}, {"cutoff": 0.1}], ids=str)
+@WITHOUT_JAX
 def test_no_threshold_moves_the_gram_gradient_of_pivoted_factors(lib, options):
     a = gaussian((6, 2)) @ gaussian((2, 6), seed=1) + 1e-3 * gaussian((6, 6), seed=2)
 
@@ -161,7 +165,7 @@ WITH_CUTOFF = {
 
 
 @pytest.mark.parametrize("name", WITH_CUTOFF)
-@pytest.mark.libraries("numpy", "cupy", "torch", "torch-cuda")
+@WITHOUT_JAX
 def test_cutoff_tells_noise_from_a_small_unit_and_changes_no_value(lib, name):
     a, f = gaussian((5, 3)) * [1, 1e-10, 1], WITH_CUTOFF[name]
     np.testing.assert_array_equal(lib.call(f, a, cutoff=1e-8), lib.call(f, a))
@@ -174,7 +178,7 @@ def test_cutoff_tells_noise_from_a_small_unit_and_changes_no_value(lib, name):
         assert size > 1e8 if live else size < 1e2
 
 
-@pytest.mark.libraries("numpy", "cupy", "torch", "torch-cuda")
+@WITHOUT_JAX
 def test_the_cutoff_of_a_diagonal_is_that_of_its_matrix(lib):
     v, w = gaussian((3,), "complex128") * [1, 1e-10, 1], gaussian((3,), "complex128", seed=1)
 

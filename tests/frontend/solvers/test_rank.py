@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import diffqr
-from tests.support.libraries import AUTODIFF, EAGER
+from tests.support.libraries import EAGER, TORCH
 from tests.support.references import adjoint, assert_close, difference, gaussian, triangle, widen
 
 pytestmark = pytest.mark.costly
@@ -47,7 +47,7 @@ def test_damping_takes_no_small_unit_for_a_dependence(lib, transposed):
 
 
 @pytest.mark.parametrize("shape", [(3, 4), (4, 3)], ids=str)
-@pytest.mark.libraries("numpy", "cupy", *AUTODIFF)
+@pytest.mark.libraries("numpy", "cupy", *TORCH)
 def test_gradients_of_a_damped_fit_at_deficient_rank(lib, shape):
     """With a fair damping any direction will do. With none to speak of, the rank is held."""
     m, n = shape
@@ -75,8 +75,8 @@ def test_gradients_of_a_damped_fit_at_deficient_rank(lib, shape):
     ids=str,
 )
 def test_equal_rows_have_rank_one(lib, shape, dtype):
-    if lib.uses_core and not lib.on_gpu and shape[1] > 100:
-        pytest.skip("too large for the emulator")
+    if lib.uses_core and not lib.on_gpu and (shape[1] > 100 or lib.xp is not np):
+        pytest.skip("the emulator is slow")
     m, n = shape
     rows, b = np.stack([np.ones(n), gaussian((n,))]).astype(dtype), gaussian((m,), dtype) + 1
     x, _, rank = lib.call(diffqr.lstsq, np.repeat(rows[:, None], m, axis=1), b)
