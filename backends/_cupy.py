@@ -41,6 +41,17 @@ def _matmul(a: Array, b: Array) -> Array:
     return (a.astype(wide, copy=False) @ b.astype(wide, copy=False)).astype(a.dtype, copy=False)
 
 
+def _cholesky(x: Array) -> Array:
+    from cupyx import errstate
+
+    with errstate(linalg="ignore"):  # any other setting waits for the status, to raise
+        c = cupy.linalg.cholesky(x)
+    # That status is lost, but the row at which cuSOLVER gave up has the wrong norm.
+    sizes = x.diagonal(0, -2, -1).real
+    miss = abs((abs(c) ** 2).sum(axis=-1) - sizes)
+    return cupy.where((miss <= sizes * cupy.finfo(x.dtype).eps ** 0.5)[..., None], c, cupy.nan)
+
+
 def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
     from cupyx.scipy.linalg import solve_triangular  # slow to import; the core does without it
 
@@ -49,7 +60,11 @@ def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> A
 
 class CupyBackend(NdarrayBackend):
     module = cupy
-    routines = shared_routines(cupy) | {"matmul": _matmul, "solve_triangular": _solve_triangular}
+    routines = shared_routines(cupy) | {
+        "cholesky": _cholesky,
+        "matmul": _matmul,
+        "solve_triangular": _solve_triangular,
+    }
 
     def address(self, x: Array) -> int:
         return x.data.ptr

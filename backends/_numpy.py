@@ -22,6 +22,19 @@ def _suits_array_steps(x: Array) -> bool:
     return math.prod(x.shape[:-2]) > 16 * x.shape[-1] and x.shape[-1] <= 8
 
 
+def _cholesky(x: Array) -> Array:
+    # numpy.linalg.cholesky raises for the whole stack, and computes single precision in double.
+    if _suits_array_steps(x):
+        return NotImplemented
+    from scipy.linalg import get_lapack_funcs  # slow to import, and the core does without it
+
+    potrf, c = get_lapack_funcs("potrf", dtype=x.dtype), np.empty(x.shape, x.dtype)
+    for index in np.ndindex(x.shape[:-2]):
+        factor, info = potrf(x[index].T)  # column-major, as LAPACK takes it
+        c[index] = np.nan if info else factor.T
+    return c
+
+
 def _getrf(x: Array) -> Arrays:
     if _suits_array_steps(x):
         return NotImplemented
@@ -63,6 +76,7 @@ def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> A
 class NumpyBackend(NdarrayBackend):
     module = np
     routines = shared_routines(np) | {
+        "cholesky": _cholesky,
         "getrf": _getrf,
         "pivot_order": _pivot_order,
         "solve_triangular": _solve_triangular,

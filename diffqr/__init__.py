@@ -9,6 +9,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from diffqr.autodiff import array_namespace, grad, jacobian, jvp, stop_gradient, value_and_grad, vjp
 from diffqr.frontend._config import register, show_config, use_core
 from diffqr.frontend._exchange import from_dlpack
+from diffqr.frontend.cholesky._cholesky import cholesky, cholesky_solve
 from diffqr.frontend.einsum._einsum import einsum
 from diffqr.frontend.lu._determinants import SlogdetResult, det, slogdet
 from diffqr.frontend.lu._factor import LUResult, lu_factor, lu_solve
@@ -50,6 +51,8 @@ __all__ = [
     "Triangular",
     "apply_q",
     "array_namespace",
+    "cholesky",
+    "cholesky_solve",
     "det",
     "einsum",
     "from_dlpack",

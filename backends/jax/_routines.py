@@ -23,6 +23,10 @@ def _geqrf(x: Array) -> Arrays:
     return transposed.mT, tau
 
 
+def _cholesky(x: Array) -> Array:
+    return jax.lax.linalg.cholesky(x, symmetrize_input=False)
+
+
 def _getrf(x: Array) -> Arrays:
     lu, _, order = jax.lax.linalg.lu(x)
     return lu, order.astype(int)
@@ -35,6 +39,7 @@ def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> A
 
 
 ROUTINES: dict[str, Callable[..., Any]] = {
+    "cholesky": _cholesky,
     "geqrf": _geqrf,
     "getrf": _getrf,
     "matmul": _matmul,

@@ -58,6 +58,13 @@ def _geqrf(x: Tensor) -> Arrays:
     return tuple(_linalg(torch.geqrf, x))
 
 
+def _cholesky(x: Tensor) -> Tensor:
+    c, info = _linalg(torch.linalg.cholesky_ex, x.to(_exact_dtype(x)))
+    if type(c) is Tensor and c.is_cpu and not info.any():
+        return c.to(x.dtype)
+    return c.to(x.dtype).masked_fill(info[..., None, None] != 0, torch.nan)
+
+
 def _getrf(x: Tensor) -> Arrays:
     m, n = x.shape[-2:]
     if not x.is_cpu and m > 4 * n:  # torch unpacks the swaps into an m x m matrix
@@ -85,6 +92,7 @@ def _solve_from_right(t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) ->
 
 
 ROUTINES: dict[str, Callable[..., Any]] = {
+    "cholesky": _cholesky,
     "geqrf": _geqrf,
     "getrf": _getrf,
     "matmul": _matmul,

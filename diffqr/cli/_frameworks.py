@@ -39,6 +39,7 @@ class Framework:
 
     name = "numpy"
     xp: Any = np
+    differentiates = False  # whether its own functions have gradients
 
     def __init__(self, *, gpu: bool) -> None:
         self.gpu = gpu
@@ -68,6 +69,25 @@ class Framework:
 
         return both_passes
 
+    def with_gradient(self, f: Function, varied: Sequence[int], output: int) -> Function:
+        """``(*arguments, y_bar)``, giving the cotangents of the `varied` arguments of `f`.
+
+        `y_bar` is that of its result at the place `output`.
+        """
+
+        def both_passes(*arguments: Any) -> Any:
+            def part(*values: Any) -> Any:
+                changed = dict(zip(varied, values, strict=True))
+                results = f(*[changed.get(i, x) for i, x in enumerate(arguments[:-1])])
+                return results[output] if isinstance(results, tuple) else results
+
+            return self._pull_back(part, [arguments[i] for i in varied], arguments[-1])
+
+        return both_passes
+
+    def _pull_back(self, f: Function, xs: Sequence[Any], y_bar: Any) -> Any:
+        return diffqr.vjp(f, *xs)[1](y_bar)
+
     def own(self, op: str) -> Function | None:
         """The framework's own "qr", "geqrf" or "pullback" (both passes), if it has one."""
         qr = self.xp.linalg.qr
@@ -91,6 +111,15 @@ class Framework:
         times = [[median_ms(timer) for timer in timers] for _ in range(rounds)]
         return np.median(times, axis=0).tolist()
 
+    def alternating_ms(self, calls: Sequence[tuple[Function, Sequence[Any]]]) -> list[float]:
+        """The time of each function on its arguments. They take turns call by call, briefly."""
+        timers = [self._timer(f, args) for f, args in calls]
+        rounds = [[timer() for timer in timers]]  # which warms up
+        deadline = time.perf_counter() + _BUDGET_SECONDS / 4
+        while len(rounds) < 4 or time.perf_counter() < deadline:
+            rounds.append([timer() for timer in timers])
+        return np.median(rounds[1:], axis=0).tolist()
+
     def call_ms(self, f: Function, args: Sequence[Any], *, brief: bool = False) -> float:
         """The time of a whole call, until its result is ready.
 
@@ -105,7 +134,7 @@ class Framework:
 
 
 class Torch(Framework):
-    name = "torch"
+    name, differentiates = "torch", True
 
     def __init__(self, *, gpu: bool) -> None:
         import torch
@@ -134,13 +163,17 @@ class Torch(Framework):
 
         return both_passes
 
+    def _pull_back(self, f: Function, xs: Sequence[Any], y_bar: Any) -> Any:
+        xs = [x.detach().requires_grad_() for x in xs]
+        return self.xp.autograd.grad(f(*xs), xs, y_bar)
+
     def own(self, op: str) -> Function:
         qr = self.xp.linalg.qr
         return {"qr": qr, "geqrf": self.xp.geqrf, "pullback": self.with_backward(qr)}[op]
 
 
 class Jax(Framework):
-    name = "jax"
+    name, differentiates = "jax", True
 
     def __init__(self, *, gpu: bool) -> None:
         import jax
@@ -173,6 +206,9 @@ class Jax(Framework):
 
     def with_backward(self, qr: Function) -> Function:
         return lambda x, *bars: self.jax.vjp(lambda x: tuple(qr(x)), x)[1](bars)[0]
+
+    def _pull_back(self, f: Function, xs: Sequence[Any], y_bar: Any) -> Any:
+        return self.jax.vjp(f, *xs)[1](y_bar)
 
     def own(self, op: str) -> Function | None:
         return self.with_backward(self.xp.linalg.qr) if op == "pullback" else super().own(op)

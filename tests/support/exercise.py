@@ -85,6 +85,17 @@ def use_lu(run, x):
     run("lu_solve_pullback", [lu, orders[:, 0], y, b], [x.shape, b.shape], adjoint=False)
 
 
+def use_cholesky(run, x):
+    """The first matrix is not definite."""
+    n, b = x.shape[-1], x[..., :1]
+    x.reshape(len(x), -1)[1:, :: n + 1] = 4 * n
+    for upper in False, True:
+        (c,) = run("cholesky", [x], [x.shape], upper=upper)
+    run("cholesky_pullback", [c, x], [x.shape], upper=True)
+    run("cholesky_solve", [c, b], [b.shape], upper=True)
+    run("cholesky_solve_pullback", [x, b, b], [x.shape, b.shape], upper=False)
+
+
 def gather(run, x):
     permuted = x.swapaxes(0, 1)
     run("qr", [permuted], [permuted.shape], mode="r", positive=False)
@@ -101,6 +112,8 @@ def tasks(usual, cramped):
     yield from ((usual, use_lu, (2, n, n)) for n in (3, 7, 13, 19, 35))
     yield from [(cramped, use_lu, (2, 67, 67)), (cramped, eliminate, (1, 1100, 5))]
     yield from ((usual, eliminate, shape) for shape in [(5, 3, 4), (1, 70, 67), (1, 600, 9)])
+    yield from ((usual, use_cholesky, (2, n, n)) for n in (3, 7, 13, 19, 35, 131))
+    yield (cramped, use_cholesky, (2, 131, 131))
     yield from ((cramped, brief, shape) for shape in LARGE)
     yield from ((usual, brief, shape) for shape in LARGE)
 

@@ -86,6 +86,18 @@ DEVICE double guess_inverse_root(double x) {
 DIFFQR_GUARDED_ACCESS(float, "f32", "f")
 DIFFQR_GUARDED_ACCESS(double, "f64", "d")
 
+// Global memory that other blocks of the same launch write or read. Each word stands for itself:
+// nothing else is ordered by it.
+template <typename Word>
+DEVICE Word load_afresh(const Word* from) {
+  return *const_cast<const volatile Word*>(from);
+}
+template <typename Word>
+DEVICE void store_visibly(Word* to, Word x) {
+  *const_cast<volatile Word*>(to) = x;
+}
+DEVICE unsigned take_ticket(unsigned* counter) { return atomicAdd(counter, 1); }
+
 // Asks for the 128 bytes around `p` to be brought to the L2.
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 

@@ -74,6 +74,18 @@ struct SumPieces {
   }
 };
 
+// A multiple of a lower triangle, with zeros across from it. That is the upper one if `flipped`.
+template <typename T>
+struct Lower {
+  static constexpr int repeats = 8;
+  View<T> from;
+  double scale;
+  Index flipped;
+  DEVICE T operator()(Index b, Index i, Index j, const T&) const {
+    return from.matrix(b).read_where(flipped ? i <= j : i >= j, i, j) * Real<T>(scale);
+  }
+};
+
 // Packed reflectors with their zeros and ones written out.
 template <typename T>
 struct UnitLower {

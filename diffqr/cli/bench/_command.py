@@ -11,7 +11,7 @@ from diffqr.cli.bench._devices import has_gpu, open_device
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._plot import plot
 from diffqr.cli.bench._problem import OPS
-from diffqr.cli.bench.works import _autodiff, _calls, _growth, _structured
+from diffqr.cli.bench.works import _autodiff, _calls, _factorisations, _growth, _structured
 from diffqr.cli.bench.works.qr import _cpu, _family, _scaling, _startup, _sweep, _values, _workloads
 
 _DESCRIPTION = """Check each result, then time it. 'device' is the median of graph replays on data
@@ -38,10 +38,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peers", action="store_true", help="also time torch, JAX and CuPy, where installed")
     add("--framework", choices=("torch", "cupy"), help="call diffqr through this one")
     add("--json", type=Path, metavar="FILE", help="write the report, after every row")
+    parts = *_factorisations.PARTS, "cpu"
+    add("--part", nargs="+", choices=parts, help="of --factorisations; default: all for the device")
     add("--seconds", type=float, help="start no row after this time")
 
     add = parser.add_argument_group("other tasks").add_mutually_exclusive_group().add_argument
     add("--sweep", type=Path, metavar="FILE", help="150 awkward problems; FILE is resumed")
+    add(
+        "--factorisations",
+        nargs="*",
+        choices=_factorisations.families(),
+        help="device times, whole calls, a sweep and scaling of these families; default: all",
+    )
     for suite, text in (
         ("family", "lstsq, qr_pivoted, qr_many, qr_insert and solve_triangular, beside rivals"),
         ("values", "degenerate and mixed batches against dense ones"),
@@ -85,6 +93,23 @@ def _chosen(
     return chosen
 
 
+def _run_factorisations(args: argparse.Namespace) -> int:
+    families = args.factorisations or _factorisations.families()
+    parts = args.part or (_factorisations.PARTS if args.framework or has_gpu() else ["cpu"])
+    setting: Harness | _cpu.Setting
+    if "cpu" not in parts:
+        device = open_device(args.framework)
+        setting = Harness(device, installed(gpu=device.gpu) if args.peers else ())
+        cases = [case for f in families for case in _factorisations.cases(setting, f, parts)]
+    elif len(parts) == 1:
+        setting = _cpu.Setting()
+        cases = [case for f in families for case in _factorisations.cpu_cases(setting, f)]
+    else:
+        raise SystemExit("bench: a report is of one device. Ask for --part cpu by itself.")
+    cases = _chosen("factorisations", cases, args)
+    return _report.run_suite("factorisations", cases, setting, path=args.json, seconds=args.seconds)
+
+
 def run(args: argparse.Namespace) -> int:
     """Do what the options ask, and return the exit status."""
     if args.markdown:
@@ -93,6 +118,8 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         plot(_report.load(args.plot[0]), args.plot[1])
         return 0
+    if args.factorisations is not None:
+        return _run_factorisations(args)
     if args.sweep and args.json:
         raise SystemExit("bench: --sweep writes its report to its own FILE. Leave out --json.")
     suite = "sweep" if args.sweep else args.suite or "workloads"

@@ -50,12 +50,15 @@ class Harness:
     def _cotangents(self, problem: Problem) -> tuple[Any, Any]:
         return self.draw(problem._replace(n=problem.k)), self.draw(problem._replace(m=problem.k))
 
+    def rotation(self, problem: Problem) -> int:
+        """How many calls with separate arguments a graph needs: four times the L2's size, or 64."""
+        return min(_MOST_CALLS, math.ceil(4 * self.device.l2_bytes / problem.nbytes))
+
     def arguments(
         self, op: str, problem: Problem, draw: Callable[[], Any] | None = None
     ) -> list[tuple[Any, ...]]:
-        """Separate arguments for each call of a graph: four times the L2's size, or 64 calls."""
-        count = min(_MOST_CALLS, math.ceil(4 * self.device.l2_bytes / problem.nbytes))
-        xs = (draw() if draw else self.draw(problem) for _ in range(count))
+        """Separate arguments for each call of a graph."""
+        xs = (draw() if draw else self.draw(problem) for _ in range(self.rotation(problem)))
         if op == "pullback":
             return [(*diffqr.qr(x), *self._cotangents(problem)) for x in xs]
         return [(x,) for x in xs]

@@ -15,6 +15,7 @@ _RULES = {
     "Copy": 8,
     "Gather": 1,
     "InversePivots": 1,
+    "Lower": 8,
     "Signs": 8,
     "Skew": 8,
     "SumPieces": 1,
@@ -85,6 +86,13 @@ def copy(program: Program, out: View, source: View | None, plus: View | None = N
         out, source, plus = out.T, source and source.T, plus and plus.T
     crosswise = any(v and not v.by_rows for v in (source, plus))
     _map(program, "Copy", out, source, plus, crosswise=crosswise)
+
+
+def lower(program: Program, out: View, source: View, scale: float) -> None:
+    """out = scale tril(source)."""
+    if flipped := not out.by_rows:
+        out, source = out.T, source.T
+    _map(program, "Lower", out, source, scale, flipped, crosswise=not source.by_rows)
 
 
 def sum_pieces(program: Program, out: View, source: View, pieces: int) -> None:

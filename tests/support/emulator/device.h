@@ -89,6 +89,17 @@ void store_if(bool wanted, void* to, R... x) {
   if (wanted) ((static_cast<R*>(to)[i++] = x), ...);
 }
 
+// Blocks run one after another, so a wait for a later one would not end.
+template <typename Word>
+Word load_afresh(const Word* from) {
+  return *from;
+}
+template <typename Word>
+void store_visibly(Word* to, Word x) {
+  *to = x;
+}
+inline unsigned take_ticket(unsigned* counter) { return (*counter)++; }
+
 inline void prefetch(const void* p) { (void)*static_cast<const volatile char*>(p); }
 
 template <int Bytes>

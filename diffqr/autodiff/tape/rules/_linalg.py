@@ -14,13 +14,14 @@ from diffqr.autodiff.tape.rules._terms import Table, adjoint, conj, quotient
 from diffqr.frontend.lu._solve import inv
 from diffqr.ops import Array, Arrays
 from diffqr.ops.blas._matmul import MATMUL
+from diffqr.ops.cholesky._op import CHOLESKY
 from diffqr.ops.lu._determinants import DET_COFACTORS, SLOGDET_SLOPE
 from diffqr.ops.lu._factor import all_finite
 from diffqr.ops.lu._inverse import INV
 from diffqr.ops.lu._solve import SOLVE_AGAIN
 
-_MATMUL, _SOLVE, _INV, _DET, _SLOGDET = map(
-    pullback_of, (MATMUL, SOLVE_AGAIN, INV, DET_COFACTORS, SLOGDET_SLOPE)
+_MATMUL, _CHOLESKY, _SOLVE, _INV, _DET, _SLOGDET = map(
+    pullback_of, (MATMUL, CHOLESKY, SOLVE_AGAIN, INV, DET_COFACTORS, SLOGDET_SLOPE)
 )
 
 
@@ -48,10 +49,6 @@ def _matmul_right(xp: Any, g: Array, like: Any, x: Array, /) -> Array:
 
 def _eye(xp: Any, x: Array) -> Array:
     return xp.eye(x.shape[-1], dtype=x.dtype, device=device(x))
-
-
-def _hermitian(xp: Any, x: Array) -> Array:
-    return (x + adjoint(xp, x)) / 2
 
 
 def _skew(xp: Any, x: Array) -> Array:
@@ -87,11 +84,7 @@ def _where_finite(xp: Any, x: Array, gradient: Callable[[Array], Array]) -> Arra
 
 
 def _cholesky(xp: Any, g: Array, out: Array, /, *, upper: bool = False) -> Array:
-    # Xbar is the Hermitian part of L^-H low(L^H Lbar) L^-1, where low halves the diagonal.
-    lh, g = (out, adjoint(xp, g)) if upper else (adjoint(xp, out), g)
-    m = lh @ g
-    half = xp.linalg.solve(lh, (xp.tril(m) + xp.tril(m, k=-1)) / 2)
-    return _hermitian(xp, xp.linalg.solve(lh, adjoint(xp, half)))
+    return _CHOLESKY(scope_of(out), (out,), (g,), (True,), bool(upper))[0]
 
 
 def _gaps(w: Array) -> Array:

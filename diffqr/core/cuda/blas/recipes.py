@@ -1,7 +1,7 @@
 """The recipes of products and triangular solves."""
 
 from diffqr.core.cuda import maps
-from diffqr.core.cuda.blas import gemm, substitution, triangular
+from diffqr.core.cuda.blas import gemm, relay, substitution, triangular
 from diffqr.core.runtime._program import Program
 from diffqr.core.runtime._recipe import Recipe
 from diffqr.core.runtime._view import View
@@ -13,7 +13,7 @@ def _matmul(
     gemm.multiply(program, out, a.H if adjoint_a else a, b.H if adjoint_b else b)
 
 
-KERNELS = gemm.kernels, maps.kernels, substitution.kernels
+KERNELS = gemm.kernels, maps.kernels, relay.kernels, substitution.kernels
 
 MATMUL = Recipe(_matmul, KERNELS)
 SOLVE_TRIANGULAR = Recipe(triangular.solve_triangular, KERNELS)

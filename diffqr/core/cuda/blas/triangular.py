@@ -1,6 +1,6 @@
 """Triangular systems, by recursive halving."""
 
-from diffqr.core.cuda.blas import gemm, substitution
+from diffqr.core.cuda.blas import gemm, relay, substitution
 from diffqr.core.runtime._program import Program, round_up
 from diffqr.core.runtime._view import View
 
@@ -42,6 +42,8 @@ def solve_right(
         return
     if n <= width:
         return substitution.launch(program, x, t, s, upper=upper, inverse=inverse, unit=unit)
+    if relay.suits(program, x):
+        return relay.launch(program, x, t, s, upper=upper, inverse=inverse, unit=unit)
     middle = round_up(n // 2, width) if n > 2 * width else width
     head, tail = slice(middle), slice(middle, None)
     first, second = (head, tail) if upper else (tail, head)

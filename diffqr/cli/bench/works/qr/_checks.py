@@ -18,7 +18,7 @@ class WrongResult(Exception):
     """A result is less accurate than it must be."""
 
 
-def _sample(arrays: Sequence[Any]) -> list[Any]:
+def sample(arrays: Sequence[Any]) -> list[Any]:
     """The same 2 to 64 matrices of each stack, spread from its first to its last."""
     batch, m, n = arrays[0].shape
     count = min(batch, 64, max(2, 2**23 // (m * n)))
@@ -40,12 +40,12 @@ def _check_factors(x: Any, q: Any, r: Any) -> float:
 
 def check_qr(x: Any) -> float:
     """The larger of the gate's two errors for `diffqr.qr`, in eps. Raises `WrongResult`."""
-    return _check_factors(*_sample([x, *diffqr.qr(x)]))
+    return _check_factors(*sample([x, *diffqr.qr(x)]))
 
 
 def check_geqrf(x: Any) -> float:
     """The same for `diffqr.geqrf`, with Q formed from its reflectors."""
-    x, h, tau = _sample([x, *diffqr.geqrf(x)])
+    x, h, tau = sample([x, *diffqr.geqrf(x)])
     k = tau.shape[-1]
     q = diffqr.householder_product(h[..., :k], tau)
     return _check_factors(x, q, array_namespace(h).triu(h[..., :k, :]))
@@ -53,7 +53,7 @@ def check_geqrf(x: Any) -> float:
 
 def check_pullback(*args: Any) -> float:
     """The distance of `diffqr.qr_pullback` from the portable route in double precision, in eps."""
-    x_bar, *inputs = _sample([diffqr.qr_pullback(*args), *args])
+    x_bar, *inputs = sample([diffqr.qr_pullback(*args), *args])
     with diffqr.use_core("never"):
         expected = diffqr.qr_pullback(*map(widen, inputs))
     # The rule ends in a solve with R^H, which magnifies rounding without bound as R nears singular.

@@ -72,7 +72,7 @@ def _settle() -> None:
     sleep(0.1)  # another library's threads spin for a while after its last call
 
 
-def _all(contests: Sequence[Contest]) -> list[list[float]]:
+def in_rounds(contests: Sequence[Contest]) -> list[list[float]]:
     """The time of each function. All take turns, so that a change in the load meets them all."""
 
     def time(framework: Framework, f: Function, args: Sequence[Any]) -> float:
@@ -102,7 +102,7 @@ def _measure(frameworks: Sequence[Framework], problem: Problem, op: str, must: f
         fs = [framework.with_backward(diffqr.qr) if bars else diffqr.qr, framework.own(op)]
         contests.append((framework, [f for f in fs if f], [framework.put(a) for a in (x, *bars)]))
     times = dict(
-        zip([f.name for f in frameworks], (_all if must else _pairs)(contests), strict=True)
+        zip([f.name for f in frameworks], (in_rounds if must else _pairs)(contests), strict=True)
     )
     ours = {name: ms[0] for name, ms in times.items()}
     own = {name: ms[1] for name, ms in times.items() if len(ms) > 1}

@@ -1,0 +1,1 @@
+"""The Cholesky factorisation, and the solve with its factor."""
