@@ -11,6 +11,7 @@ from diffqr.ops import Arrays
 from diffqr.ops.lu._permutations import order_of_swaps
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+_MOST_BATCHED = 64 * 64  # entries of a matrix in LU; the fault begins at 151 x 151
 _MATMUL_SETTINGS: dict[str, Any] = {
     "cuda": torch.backends.cuda.matmul,
     "cpu": torch.backends.mkldnn.matmul,  # type: ignore[attr-defined]
@@ -66,14 +67,19 @@ def _cholesky(x: Tensor) -> Tensor:
 
 
 def _getrf(x: Tensor) -> Arrays:
-    m, n = x.shape[-2:]
-    if not x.is_cpu and m > 4 * n:  # torch unpacks the swaps into an m x m matrix
-        return NotImplemented
-    lu, swaps, _ = _linalg(torch.linalg.lu_factor_ex, x.to(_exact_dtype(x)))
-    if x.is_cpu:
-        orders = [order_of_swaps(row, m) for row in (swaps.reshape(-1, min(m, n)) - 1).tolist()]
-        return lu.to(x.dtype), torch.tensor(orders, device="cpu").reshape(x.shape[:-1])
-    return lu.to(x.dtype), torch.lu_unpack(lu.real, swaps, unpack_data=False)[0].argmax(-2)
+    (m, n), wide = x.shape[-2:], x.to(_exact_dtype(x))
+    if not x.is_cpu:
+        if m > 4 * n:  # torch unpacks the swaps into an m x m matrix
+            return NotImplemented
+        lu, swaps, _ = _linalg(torch.linalg.lu_factor_ex, wide)
+        return lu.to(x.dtype), torch.lu_unpack(lu.real, swaps, unpack_data=False)[0].argmax(-2)
+    # After set_num_threads, a batch of matrices that MKL would share out hangs, or comes out wrong.
+    stack = wide.reshape(-1, m, n)
+    parts = stack.split(1 if m * n > _MOST_BATCHED else len(stack))
+    lus, swaps, _ = zip(*map(torch.linalg.lu_factor_ex, parts), strict=True)
+    orders = [order_of_swaps(row, m) for row in (torch.cat(swaps) - 1).tolist()]
+    p = torch.tensor(orders, device="cpu").reshape(x.shape[:-1])
+    return torch.cat(lus).to(x.dtype).reshape(x.shape), p
 
 
 def _substitute(t: Tensor, b: Tensor, **options: bool) -> Tensor:

@@ -6,6 +6,7 @@ A runner is ``run(op name, *inputs, **options)``, from NumPy arrays to a list of
 import numpy as np
 import scipy.linalg
 
+from diffqr.backends import current_route, find_backend
 from diffqr.cli.bench.works.lu import _accuracy as gate
 from diffqr.ops import OPS
 from tests.support.references import adjoint, assert_matrices_close, gaussian, widen
@@ -24,6 +25,19 @@ def on_machine(machine, index="int64"):
     return lambda name, *inputs, **options: machine.run(
         name, inputs, outputs_of(name, inputs, index, **options), **options
     )
+
+
+def on_library(lib):
+    """The same, by that library on its route."""
+
+    def run(name, *inputs, **options):
+        def apply(*arrays):
+            backend = find_backend(arrays[0])
+            return backend.apply(OPS[name], arrays, (*options.values(),), current_route())
+
+        return lib.call(apply, *inputs)
+
+    return run
 
 
 def pivoted(shape, dtype, seed=0):
@@ -83,7 +97,7 @@ def check_lu_solve(run, batch, n, count, dtype):
         (x,) = run("lu_solve", lu, p, b, adjoint=transposed)
         assert_matrices_close(x, np.linalg.solve(widen(matrix), b), 16 + 2 * n)
         for wrong in [n, -1, 2**30, *p[0, :-1][:1]]:
-            spoiled = p.copy()
+            spoiled = np.array(p)
             spoiled[0, -1] = wrong
             (y,) = run("lu_solve", lu, spoiled, b, adjoint=transposed)
             assert np.isnan(y[0]).all() and np.array_equal(y[1:], x[1:])

@@ -6,7 +6,7 @@ A number is held as a mantissa and an exponent of two. Exponents are constant, w
 import math
 from typing import Any
 
-from diffqr.ops._matrices import column_scales
+from diffqr.ops._matrices import column_scales, is_complex
 from diffqr.ops._scope import Scope
 from diffqr.ops._spec import Array, Arrays
 
@@ -17,7 +17,9 @@ def times_power(xp: Any, x: Array, exponents: Array) -> Array:
     most = -math.log2(float(info.smallest_normal) / float(info.eps)) - 1
     for _ in range(3):  # which span all the floats
         step = xp.clip(exponents, -most, most)
-        x = x * column_scales(xp, 1.5 * 2.0 ** step[..., None, :])[..., 0, :]
+        scaled = x * column_scales(xp, 1.5 * 2.0 ** step[..., None, :])[..., 0, :]
+        # A complex product would make NaN of an infinity.
+        x = xp.where(xp.isinf(x), x, scaled) if is_complex(xp, x) else scaled
         exponents = exponents - step
     return x
 

@@ -1,4 +1,4 @@
-"""lstsq, solve and slogdet, against the SVD and LU, and on input that breaks other solvers."""
+"""lstsq, against the SVD and on input that breaks other solvers."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,6 @@ import scipy.linalg
 import diffqr
 from tests.support.libraries import AUTODIFF, EAGER
 from tests.support.references import (
-    adjoint,
     assert_close,
     gaussian,
     numeric_gradient,
@@ -119,41 +118,6 @@ def test_an_ill_conditioned_polynomial_fit_is_as_good_as_householders(lib):
     plain = np.abs(scipy.linalg.solve_triangular(r, q.T @ b) - 1).max()
     x, _, rank = lib.call(diffqr.lstsq, a, b)
     assert rank == 5 and np.abs(x - 1).max() <= 30 * plain
-
-
-@pytest.mark.parametrize("dtype", ["float32", "complex128"])
-def test_solve_and_slogdet_agree_with_lu(lib, dtype):
-    a, b = triangle((4, 4, 4), dtype)[:, ::-1], gaussian((4, 3), dtype, seed=1)
-    a[1, 0] *= -1
-    a[2] *= 1e30
-    a[3, :, 1] = 0
-    with lib.expect_runs(2):
-        x = lib.call(diffqr.solve, a, b)
-        sign, logarithm = lib.call(diffqr.slogdet, a)
-    for i in range(3):
-        assert_close(x[i], np.linalg.solve(widen(a[i]), b))
-    assert not np.isfinite(x[3]).all()
-    assert_close(
-        lib.call(diffqr.solve, adjoint(a[0]), b[:, 0]), np.linalg.solve(adjoint(a[0]), b[:, 0])
-    )
-    expected = np.linalg.slogdet(widen(a))
-    assert_close(sign, expected.sign)
-    assert logarithm.dtype == b.real.dtype
-    np.testing.assert_allclose(logarithm, expected.logabsdet, rtol=16 * np.finfo(dtype).eps)
-    assert lib.call(diffqr.slogdet, a[0, :0, :0]) == (1, 0)
-
-
-@pytest.mark.libraries("numpy", "torch")
-@pytest.mark.routes("portable")
-def test_the_determinant_of_a_diagonal_needs_no_matrix(lib):
-    v = gaussian((200_001,))  # the matrix would take 320 GB
-
-    def logarithm(v):
-        return diffqr.slogdet(diffqr.Diagonal(v))[::-1]
-
-    (value, sign), gradient = diffqr.value_and_grad(logarithm, has_aux=True)(lib.asarray(v))
-    assert sign == np.sign(v).prod() and float(value) == pytest.approx(np.log(abs(v)).sum())
-    assert_close(lib.to_numpy(gradient), 1 / v)
 
 
 def test_a_coefficient_that_underflows_leaves_the_others_accurate(lib):

@@ -1,0 +1,95 @@
+"""The derivatives of det at every rank, and its range."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import diffqr
+from tests.support.libraries import AUTODIFF, EAGER
+from tests.support.references import assert_close, gaussian
+
+pytestmark = pytest.mark.routes("portable", "auto", "core")
+DIFFERENTIATED = "numpy", "cupy", *AUTODIFF
+
+
+def exact_derivatives(a, order):
+    """det is linear in each row, so a derivative replaces rows by those of the identity."""
+    n = len(a)
+    result = np.zeros((n, n) * order, a.dtype)
+    for rows in itertools.permutations(range(n), order):
+        for columns in itertools.product(range(n), repeat=order):
+            changed = a.copy()
+            changed[list(rows)] = np.eye(n)[list(columns)]
+            result[sum(zip(rows, columns, strict=True), ())] = np.linalg.det(changed)
+    return result
+
+
+def of_each_rank(n, dtype):
+    left, right = gaussian((n, n), dtype).round(), gaussian((n, n), dtype, seed=1).round()
+    return np.stack([*(left[:, :k] @ right[:k] for k in range(n + 1)), np.eye(n, k=1), np.eye(n)])
+
+
+@pytest.mark.libraries(*DIFFERENTIATED)
+def test_the_smallest_cases_are_exact(lib):
+    gradient = diffqr.grad(diffqr.det)
+    assert lib.call(gradient, np.array([[1.0, 2], [2, 4]])).tolist() == [[4, -2], [-2, 1]]
+    hessian = lib.call(lib.jit(diffqr.jacobian(gradient)), np.eye(2))
+    assert hessian.tolist() == exact_derivatives(np.eye(2), 2).tolist()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.libraries("numpy", "cupy", "torch", "torch-cuda")
+def test_first_and_second_derivatives_at_each_rank(lib, dtype):
+    a = of_each_rank(4, dtype).astype(dtype)
+    change, xp = gaussian(a.shape, dtype, 2), diffqr.array_namespace(lib.asarray(a))
+    gradient = diffqr.grad(lambda x: xp.sum(xp.real(diffqr.det(x))))
+    first, second = lib.call(lambda x, dx: diffqr.jvp(gradient, (x,), (dx,)), a, change)
+    assert_close(first.conj(), [exact_derivatives(x, 1) for x in a])
+    expected = np.einsum("bijkl,bkl->bij", [exact_derivatives(x, 2) for x in a], change)
+    assert_close(second.conj(), expected)
+
+
+@pytest.mark.routes("auto")
+@pytest.mark.libraries("numpy", "torch")
+def test_a_third_derivative_is_right_or_else_not_finite(lib):
+    a = np.stack([gaussian((3, 3)), np.eye(3), np.ones((3, 3)), np.diag([1.0, 1, 0])])
+    second = diffqr.grad(lambda x: diffqr.grad(lambda x: diffqr.det(x).sum())(x)[:, 0, 0].sum())
+    third = lib.call(diffqr.grad(lambda x: second(x)[:, 1, 1].sum()), a)
+    assert_close(third[:2], [np.diag([0, 0, 1])] * 2)
+    assert not np.isfinite(third[2:]).all(axis=(1, 2)).any()
+
+
+@pytest.mark.libraries("numpy", "cupy", "torch", "torch-cuda")
+def test_cofactors_outlive_a_determinant_that_leaves_the_range(lib):
+    a = np.float32([np.diag([1e-30, 1e-30]), np.diag([1e30, 1e30]), [[1e-30, 1], [0, 1e-30]]])
+    found = lib.call(diffqr.grad(lambda x: diffqr.det(x).sum()), a)
+    np.testing.assert_allclose(found, a[:, ::-1, ::-1] * [[1, -1], [-1, 1]], rtol=1e-6)
+
+
+@pytest.mark.routes("portable")
+@pytest.mark.libraries(*EAGER)
+def test_a_long_product_never_overflows_on_the_way(lib):
+    v = np.float32([2**0.5] * 3000 + [2**-20] * 75)
+    found = lib.call(lambda v: diffqr.det(diffqr.Diagonal(v)), v)
+    assert found == pytest.approx(np.exp(np.log(v.astype(float)).sum()), rel=1e-3)
+
+
+@pytest.mark.routes("portable")
+@pytest.mark.libraries("numpy", "torch")
+def test_the_gradient_of_a_diagonal_with_a_zero(lib):
+    gradient = diffqr.grad(lambda v: diffqr.det(diffqr.Diagonal(v)))
+    assert lib.call(gradient, np.array([2.0, 0, 3])).tolist() == [0, 6, 0]
+
+
+@pytest.mark.libraries("numpy", "torch")
+@pytest.mark.routes("portable")
+def test_the_determinant_of_a_diagonal_needs_no_matrix(lib):
+    v = gaussian((200_001,))  # the matrix would take 320 GB
+
+    def logarithm(v):
+        return diffqr.slogdet(diffqr.Diagonal(v))[::-1]
+
+    (value, sign), gradient = diffqr.value_and_grad(logarithm, has_aux=True)(lib.asarray(v))
+    assert sign == np.sign(v).prod() and float(value) == pytest.approx(np.log(abs(v)).sum())
+    assert_close(lib.to_numpy(gradient), 1 / v)

@@ -1,0 +1,90 @@
+"""Matrices that break plain LU or plain QR, on every library and route."""
+
+import numpy as np
+import pytest
+
+import diffqr
+from diffqr.cli.bench.works.lu import _accuracy as gate
+from tests.support import lu
+from tests.support.libraries import EAGER
+from tests.support.references import adjoint, assert_close, gaussian, widen
+
+pytestmark = pytest.mark.routes("portable", "auto", "core")
+
+
+def test_one_huge_row(lib):
+    s = 1e8
+    a, b = np.float32([[1, 1, 0], [1, 0, 1], [s, 2 * s, 3 * s]]), np.float32([3, 4, 14 * s])
+    assert_close(lib.call(diffqr.solve, a, b), [1, 2, 3], 8)
+    sign, logarithm = lib.call(diffqr.slogdet, a)
+    assert sign == -1 and logarithm == pytest.approx(np.log(4 * s), rel=1e-6)
+
+
+def test_boundary_values_by_penalty(lib):
+    a, b = 2 * np.eye(10) - np.eye(10, k=1) - np.eye(10, k=-1), np.zeros(10)
+    a[0, 0] = a[-1, -1] = b[-1] = 1e20
+    assert_close(lib.call(diffqr.solve, a, b), np.linspace(0, 1, 10), 16)
+
+
+@pytest.mark.libraries(*EAGER)
+@pytest.mark.parametrize("axis", [0, 1], ids=["rows", "columns"])
+def test_units_cost_no_accuracy(lib, axis):
+    rng = np.random.default_rng(axis)
+    a, x = lu.pivoted((20, 6, 6), "float32"), gaussian((20, 6, 1), "float32")
+    units = 2.0 ** rng.integers(-40, 40, (20, 6, 1))
+    scaled = a * (units.mT if axis else units)
+    b = a @ x * (1 if axis else units)
+    found = lib.call(diffqr.solve, scaled.astype("float32"), b.astype("float32"))
+    # Units of the rows choose the pivots, so the limit is that of LAPACK on the same system.
+    lapack = [
+        diffqr.lu_solve(*next(gate.lapack_factors(m)), v)
+        for m, v in zip(scaled.astype("float32"), b.astype("float32"), strict=True)
+    ]
+    errors = [abs(y * (units if axis else 1) - x).max() for y in (found, np.stack(lapack))]
+    assert errors[0] <= max(1e-5, 4 * errors[1]) < 1e-2
+
+
+def test_wilkinsons_matrix(lib):
+    n = 40 if lib.uses_core and not lib.on_gpu else 150  # the emulator is slow
+    a, x = gate.wilkinson(n, n, "float32"), gaussian((n,), "float32")
+    assert_close(lib.call(diffqr.solve, a, (widen(a) @ x).astype("float32")), x, floor=1e-5)
+    sign, logarithm = lib.call(diffqr.slogdet, a)
+    assert sign == 1 and logarithm == pytest.approx((n - 1) * np.log(2), rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.libraries(*EAGER)
+def test_growth_shows_in_any_units_and_spares_the_neighbours(lib, dtype):
+    lu.check_growth(lu.on_library(lib), 24, dtype)
+
+
+@pytest.mark.libraries("numpy", "cupy", "torch", "torch-cuda", "jax", "jax-cuda")
+def test_gradients_are_guarded_too(lib):
+    a, b = lu.growing(32, "float32")[1], gaussian((32, 1), "float32")
+    xp = diffqr.array_namespace(lib.asarray(a))
+
+    def loss(a, b):
+        return xp.sum(diffqr.solve(a, b)) + diffqr.slogdet(a).logabsdet
+
+    a_bar, b_bar = lib.call(lib.jit(diffqr.grad(loss, argnums=(0, 1))), a, b)
+    inverse = np.linalg.pinv(widen(a))
+    assert_close(b_bar, inverse.sum(axis=0)[:, None], 256)
+    assert_close(a_bar, adjoint(inverse) - widen(b_bar) @ (inverse @ b).T, 256)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.libraries(*EAGER)
+def test_singular_matrices_and_extreme_scales(lib, dtype):
+    run = lu.on_library(lib)
+    lu.check_singular(run, 6, dtype)
+    lu.check_scales(run, 6, dtype)
+    lu.check_not_finite(run, 6, dtype)
+    lu.check_lu_solve(run, 3, 6, 2, dtype)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((7, 7), "float32"), ((9, 5), "complex128")], ids=str)
+@pytest.mark.routes("portable")
+@pytest.mark.libraries("strict")
+def test_elimination_in_array_operations_passes_the_gate(lib, shape, dtype):
+    lu.check_gate(lu.on_library(lib), *shape, dtype)
+    lu.check_gate(lu.on_library(lib), *shape[::-1], dtype)
