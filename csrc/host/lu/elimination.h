@@ -98,7 +98,7 @@ struct Factors {
 
   // By LAPACK's rule, in Crout's order: an entry is finished in registers, and stored once.
   DIFFQR_ROUTINE void pivot_by_rows(Prefetch<N>& prefetch) {
-    const Matrix<N> a = lu, t = a.transposed();
+    const Matrix<N> a{lu.data, lu.rows, lu.columns, 1, lu.across}, t = a.transposed();
     const Index m = a.rows, n = a.columns;
     count_up(p), count_up(q);
     for (Index j = 0; j < m && j < n; ++j) {
@@ -111,7 +111,7 @@ struct Factors {
         best = select(better, magnitude(a(i, j)), best), row = choose(better, as_index<N>(i), row);
       }
       exchange(a, p, j, row);
-      scale_column(j);
+      scale_column(a, j);
       const Index rest = n - j - 1;
       subtract(block(t, j + 1, j, rest, 1), block(t, j + 1, 0, rest, j), block(t, 0, j, j, 1));
     }
@@ -135,8 +135,8 @@ struct Factors {
         }
       }
       exchange(lu, p, j, row), exchange(lu.transposed(), q, j, column);
-      if (units) exchange_rows(*units, j, column);
-      scale_column(j);
+      if (units) exchange_rows(units->leading(n, 0), *units, j, column);
+      scale_column(lu, j);
       for (Index c = j + 1; c < n; ++c) {
         for (Index i = j + 1; i < n; ++i) lu(i, c) = lu(i, c) - lu(i, j) * lu(j, c);
       }
@@ -148,10 +148,10 @@ struct Factors {
     return N::parts == 1 ? N::absolute(x.re()) : N::absolute(x.re()) + N::absolute(x.im());
   }
   void exchange(const Matrix<N>& a, const Matrix<N>& order, Index j, N other) {
-    exchange_rows(a, j, other), exchange_rows(order, j, other);
+    exchange_rows(a, order, j, other);
     sign = select(is_index(other, j), sign, -sign);
   }
-  void scale_column(Index j) const {
+  static void scale_column(const Matrix<N> lu, Index j) {
     const Divisor<N> pivot(one_if_zero(lu(j, j)));
     for (Index i = j + 1; i < lu.rows; ++i) lu(i, j) = lu(i, j) / pivot;
   }

@@ -1,6 +1,10 @@
 // Permutations that differ from lane to lane. An index travels as the bits of a Number's real part.
 #pragma once
 
+#if LANE_BYTES > 16
+#include <immintrin.h>
+#endif
+
 #include "../common/lanes.h"
 
 namespace {
@@ -48,9 +52,15 @@ template <typename Mask>
 bool any(const Mask& mask) {
   auto all = mask.at[0];
   for (const auto& r : mask.at) all |= r;
+#if LANE_BYTES == 64
+  return _mm512_test_epi32_mask(__m512i(all), __m512i(all));
+#elif LANE_BYTES == 32
+  return _mm256_movemask_epi8(__m256i(all));
+#else
   auto found = all[0];
   for (unsigned l = 1; l < sizeof all / sizeof found; ++l) found |= all[l];
   return found;
+#endif
 }
 
 template <typename N>
@@ -58,25 +68,44 @@ void count_up(const Matrix<N>& order) {
   order.each([](Index i, Index, N& x) { x = as_index<N>(i); });
 }
 
-// Exchanges row j with each lane's row `other`, which is not above it.
+// Exchanges `Columns` entries of row j with those of each lane's row `other`, one of `rows`.
+template <int Columns, typename N>
+[[gnu::always_inline]] inline void exchange_entries(N* first, Index down, Index across, Index j,
+                                                    N other, const Index* rows, int count) {
+  N old[Columns], chosen[Columns];
+  const auto each = [&](Index i, auto f) {
+#pragma GCC unroll 4
+    for (int c = 0; c < Columns; ++c) f(c, first[i * down + c * across]);
+  };
+  each(j, [&](int c, N& x) { old[c] = chosen[c] = x.in_registers(); });
+  for (int r = 0; r < count; ++r) {
+    each(rows[r], [&, here = is_index(other, rows[r])](int c, N& x) {
+      const N low = x.in_registers();
+      chosen[c] = choose(here, low, chosen[c]), x = choose(here, old[c], low);
+    });
+  }
+  each(j, [&](int c, N& x) { x = chosen[c]; });
+}
+
+// Exchanges row j with each lane's row `other`, which is not above it, in `a` and in its `order`.
 template <typename N>
-void exchange_rows(const Matrix<N>& a, Index j, N other) {
+[[gnu::always_inline]] inline void exchange_rows(const Matrix<N> a, const Matrix<N> order, Index j,
+                                                 N other) {
+  Index rows[N::lanes + 1];  // that some lane has chosen
+  int count = 0;
   if constexpr (N::lanes == 1) {
-    const Index i = Lane(other, 0).read();
-    for (Index c = 0; c < a.columns; ++c) {
-      const N top = a(j, c);
-      a(j, c) = a(i, c), a(i, c) = top;
-    }
-    return;
+    rows[count++] = Lane(other, 0).read();
+  } else {
+    const bool few = a.rows - j <= N::lanes / 2 + 1;  // so that nearly all are chosen
+    for (Index i = j + 1; i < a.rows; ++i) rows[count] = i, count += few || any(is_index(other, i));
   }
-  for (Index i = j + 1; i < a.rows; ++i) {
-    const auto here = is_index(other, i);
-    if (a.columns > 12 && !any(here)) continue;  // shorter rows cost less than a missed branch
-    for (Index c = 0; c < a.columns; ++c) {
-      const N top = a(j, c).in_registers(), low = a(i, c).in_registers();
-      a(j, c) = choose(here, low, top), a(i, c) = choose(here, top, low);
-    }
+  constexpr int chunk = 4 / N::parts;
+  Index c = 0;
+  for (; c + chunk <= a.columns; c += chunk) {
+    exchange_entries<chunk>(&a(0, c), a.down, a.across, j, other, rows, count);
   }
+  for (; c < a.columns; ++c) exchange_entries<1>(&a(0, c), a.down, 0, j, other, rows, count);
+  exchange_entries<1>(order.data, order.down, 0, j, other, rows, count);
 }
 
 // to = from[order], or with `Inverse`, to[order] = from. The order is a column.
