@@ -17,12 +17,14 @@ def lacking_axes(op: Op, inputs: Sequence[Array]) -> str:
 
 
 def _index(arrays: Sequence[Array], axes: Sequence[str], lacking: str, mark: int | None) -> Arrays:
-    results = []
-    for x, letters in zip(arrays, axes, strict=False):
-        index = [mark if letter in lacking else slice(None) for letter in letters]
-        if x is not None and any([letter in lacking for letter in letters]):
-            x = x[(..., *index)] if letters[0] in lacking else x[(..., *index[1:])]
-        results.append(x)
+    results = list(arrays)
+    for i, x in enumerate(arrays):
+        if x is not None and (letters := axes[i]):
+            if letters[-1] in lacking:
+                x = x[..., mark, mark] if letters[1:] and letters[0] in lacking else x[..., mark]
+            elif letters[0] in lacking:
+                x = x[..., mark, :]
+            results[i] = x
     return tuple(results)
 
 
