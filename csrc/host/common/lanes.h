@@ -127,6 +127,15 @@ class Group {
       for (int l = 0; l < width; ++l) *reinterpret_cast<Unaligned*>(first + l * step) = square[l];
     };
     if (by_squares(view, from, write)) return;
+    if (count_ == N::lanes && from.rows * from.columns < width) {  // too few to loop over
+      return from.each([&, view](Index i, Index j, const N& x) {
+        R* to = entry(view, i, j) + first_ * step;
+#pragma GCC unroll 8
+        for (int l = 0; l < N::lanes; ++l, to += step) {
+          for (int p = 0; p < N::parts; ++p) to[p] = reinterpret_cast<const R*>(&x.part[p])[l];
+        }
+      });
+    }
     for (int l = 0; l < count_; ++l) {
       const Index start = (first_ + l) * step;
       from.each([&](Index i, Index j, const N& x) {

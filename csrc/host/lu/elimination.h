@@ -104,6 +104,7 @@ struct Factors {
     for (Index j = 0; j < m && j < n; ++j) {
       for (Index steps = n / 4; steps >= 0; --steps) prefetch.advance();
       subtract(block(a, j, j, m - j, 1), block(a, j, 0, m - j, j), block(a, 0, j, j, 1));
+      if (j + 1 == m && m == n) break;
       Reals best = -1;
       N row = as_index<N>(j);
       for (Index i = j; i < m; ++i) {

@@ -7,6 +7,7 @@ import diffqr
 from diffqr.cli.bench.works.lu import _accuracy as gate
 from tests.support import lu
 from tests.support.libraries import EAGER
+from tests.support.machines import DTYPES
 from tests.support.references import adjoint, assert_close, gaussian, widen
 
 pytestmark = pytest.mark.routes("portable", "auto", "core")
@@ -88,3 +89,24 @@ def test_singular_matrices_and_extreme_scales(lib, dtype):
 def test_elimination_in_array_operations_passes_the_gate(lib, shape, dtype):
     lu.check_gate(lu.on_library(lib), *shape, dtype)
     lu.check_gate(lu.on_library(lib), *shape[::-1], dtype)
+
+
+@pytest.mark.routes("portable", "auto")
+@pytest.mark.libraries("numpy", "strict")
+@pytest.mark.parametrize("seed", range(12))
+def test_any_family_and_size_gives_a_backward_stable_solution(lib, seed):
+    rng = np.random.default_rng(seed)
+    n, dtype = int(rng.integers(1, 20)), DTYPES[seed % 4]
+    a = gate.mixed_batch(rng, n, n, dtype)
+    units = np.abs(widen(a)).max(axis=-2, keepdims=True)
+    a, units = (y[(units > 0).all(axis=(1, 2))] for y in (a, units))
+    regular = np.linalg.cond(a / units) < 0.01 / np.finfo(dtype).eps
+    a, units = a[regular], units[regular]
+    b = (a / units @ gaussian((len(a), n, 2), dtype, seed)).astype(dtype)
+    assert len(a) > 8
+    lu.assert_backward_stable(a, lib.call(diffqr.solve, a, b), b, 16)
+    sign, logarithm = lib.call(diffqr.slogdet, a)
+    expected = np.linalg.slogdet(a / units)
+    np.testing.assert_allclose(sign, expected.sign, atol=0.1)
+    scaled = logarithm - np.log(units).sum(axis=(1, 2))
+    np.testing.assert_allclose(scaled, expected.logabsdet, atol=0.1)
