@@ -39,7 +39,7 @@ def assert_factors_pass(a, c):
     assert found <= gate.FLOOR or found <= gate.limit(a), (found, gate.limit(a))
 
 
-def check_gate(machine, n, dtype, families=tuple(gate.FAMILIES)):
+def check_families(machine, n, dtype, families=tuple(gate.FAMILIES)):
     """Each family passes by itself."""
     rng = np.random.default_rng(n)
     a = np.stack([gate.FAMILIES[name](rng, n, np.dtype(dtype)) for name in families]).astype(dtype)
@@ -80,7 +80,7 @@ def check_pullback(machine, batch, n, dtype):
         np.testing.assert_array_equal(g, adjoint(g))
 
 
-def check_solve(machine, batch, n, count, dtype):
+def check_solve_and_pullback(machine, batch, n, count, dtype):
     """The solution and its pullback, for a triangle whose diagonal need not be real."""
     c = np.linalg.cholesky(definite((batch,), n, dtype))
     c = c * np.sign(gaussian((batch, 1, n), dtype, 3))

@@ -23,7 +23,7 @@ LARGER_TEAMS = [(30, "float32"), (50, "complex64"), (70, "complex128"), (140, "f
 @pytest.mark.parametrize(("name", "shape"), SIZES)
 class TestEverySize:
     def test_every_family_passes_the_gate(self, name, shape, dtype):
-        checks.check_gate(machine(name, dtype), shape[1], dtype)
+        checks.check_families(machine(name, dtype), shape[1], dtype)
 
     def test_one_triangle_is_read_in_any_layout(self, name, shape, dtype):
         checks.check_layouts(machine(name, dtype), *shape, dtype)
@@ -36,15 +36,15 @@ class TestEverySize:
 
     @pytest.mark.parametrize("count", [1, 4, 11])
     def test_the_solve_and_its_pullback_are_lapacks(self, name, shape, count, dtype):
-        checks.check_solve(machine(name, dtype), *shape, count, dtype)
+        checks.check_solve_and_pullback(machine(name, dtype), *shape, count, dtype)
 
 
 @pytest.mark.parametrize(("n", "dtype"), LARGER_TEAMS)
 def test_the_larger_teams(n, dtype):
     emulator = machine("emulator", dtype)
-    checks.check_gate(emulator, n, dtype, ["graded", "updates under half an ulp"])
+    checks.check_families(emulator, n, dtype, ["graded", "updates under half an ulp"])
     checks.check_pullback(emulator, 1, n, dtype)
-    checks.check_solve(emulator, 2, n, 2, dtype)
+    checks.check_solve_and_pullback(emulator, 2, n, 2, dtype)
 
 
 @pytest.mark.gpu
