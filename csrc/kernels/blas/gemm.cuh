@@ -2,7 +2,8 @@
 //
 // Here d may also alias a, if n <= BN.
 // DepthA and DepthB say whether k is the operand's fastest axis; a wrong guess only costs time.
-// If Run is not 0, the sum has two levels: each Run slabs are summed by themselves.
+// If Run is not 0, the sum has two levels: each Run terms are summed by themselves. Runs of 8
+// need no second set of registers; longer ones are whole slabs.
 #pragma once
 #include "fragments.cuh"
 #include "product.cuh"
@@ -54,7 +55,14 @@ struct Gemm {
           left.set(e, conj_a ? conj(x) : x);
         }
 #pragma unroll
-        for (int j = 0; j < FN; ++j) sum[i][j].add(left, right[j]);
+        for (int j = 0; j < FN; ++j) {
+          if constexpr (Run == 8) {
+            Accumulator<T> part;
+            part.add(left, right[j]), sum[i][j].add(part);
+          } else {
+            sum[i][j].add(left, right[j]);
+          }
+        }
       }
     }
   }
@@ -92,13 +100,13 @@ struct Gemm {
       }
       stage = stage == Stages - 1 ? 0 : stage + 1;
     };
-    for (Index k = 0; k < tile.depth; k += greater(Run, 1) * BK) {
-      if constexpr (Run == 0) {
+    for (Index k = 0; k < tile.depth; k += greater(Run, BK)) {
+      if constexpr (Run <= 8) {
         advance(sum, k);
       } else {
         Accumulator<T> part[FM][FN];
 #pragma unroll 1
-        for (int s = 0; s < Run && k + s * BK < tile.depth; ++s) advance(part, k + s * BK);
+        for (int s = 0; s < Run && k + s < tile.depth; s += BK) advance(part, k + s);
 #pragma unroll
         for (int e = 0; e < FM * FN; ++e) sum[e / FN][e % FN].add(part[e / FN][e % FN]);
       }

@@ -20,20 +20,20 @@ class Tiling(NamedTuple):
     warp_columns: int
     stages: int
     resident: int  # blocks on one multiprocessor
-    run: int = 0  # steps of `depth` that are summed by themselves; 0 for all
+    run: int = 0  # terms that are summed by themselves; 0 for all
 
 
 # For narrow results, and for all others. Tuned on an H100.
-_TILINGS = {
+_TILINGS: dict[str, tuple[Tiling, ...]] = {
     "float32": (Tiling(32, 32, 32, 16, 16, 3, 5), Tiling(64, 64, 32, 32, 32, 3, 3)),
     "float64": (Tiling(32, 32, 16, 16, 16, 3, 6), Tiling(64, 64, 16, 32, 32, 3, 3)),
     "complex64": (Tiling(32, 32, 16, 16, 16, 3, 4), Tiling(64, 64, 16, 32, 16, 3, 1)),
     "complex128": (Tiling(32, 32, 16, 16, 16, 3, 3), Tiling(64, 64, 8, 32, 16, 3, 2)),
 }
 # The same for short sums, with registers for a second level. Single precision always has one.
-_SHORT_TILINGS = _TILINGS | {
-    "float64": (Tiling(32, 32, 16, 16, 16, 3, 5, 1), Tiling(64, 64, 16, 32, 32, 3, 2, 2)),
-    "complex128": (Tiling(32, 32, 8, 16, 16, 4, 3, 1), Tiling(64, 64, 8, 32, 16, 3, 1, 2)),
+_SHORT_TILINGS: dict[str, tuple[Tiling, ...]] = _TILINGS | {
+    "float64": (Tiling(32, 32, 16, 16, 16, 3, 5, 16), Tiling(64, 64, 16, 32, 32, 3, 2, 32)),
+    "complex128": tuple(tiling._replace(run=8) for tiling in _TILINGS["complex128"]),
 }
 _LEAST_PIECE = 128  # of a split sum
 _LONGEST_SUM = 4096  # rounding grows with the length of one running sum
