@@ -83,16 +83,18 @@ def _plan(problem: str, device: int, buffers: core.Buffers) -> core.Plan:
     else:
         target = core.host_target() if automatic else core.get_target("cpu")
     if any(isinstance(option, list) for option in options):
-        name, options = _from_format1(name, dict(options))
+        name, options = _from_format1(name, dict(options), len(buffers) - sum(present))
     return _plan_for(target, OPS[name], present, options, buffers)
 
 
-def _from_format1(recipe: str, named: dict[str, Any]) -> tuple[str, Options]:
+def _from_format1(recipe: str, named: dict[str, Any], results: int) -> tuple[str, Options]:
     """The op and its options, for a saved program that names a recipe and that one's options."""
-    op = OPS["qr_r" if recipe == "qr" and named["mode"] == "r" else recipe]
+    op = OPS[recipe]
+    if len(op.outputs) != results:  # its twin for the triangle alone had the same recipe
+        op = OPS[f"{recipe}_r"]
     if not op.recipes:
         raise core.CoreUnavailable(
-            f"this program holds an older {recipe}, whose indices were floats. Compile it again."
+            f"this program holds an older {recipe}, which has no kernel now. Compile it again."
         )
     defaults = dict(zip(reversed(list(op.options)), reversed(op.defaults), strict=False))
     return op.name, tuple(named.get(name, defaults.get(name)) for name in op.options)
