@@ -49,8 +49,8 @@ struct SheetTeams {
         live(b < count) {}
   DEVICE Sheet& sheet(int index) const { return shared.sheets[index][team]; }
 
-  // Takes an order of m rows, and returns whether it is a permutation. Any index is safe
-  // afterwards.
+  // Takes an order of m rows, and returns whether it is a permutation. If not, the identity
+  // takes its place.
   DEVICE bool read_order(const Indices& order, int m) const {
     const Index index = live && lane < m ? order.read(b, lane) : lane;
     const bool inside = lane >= m || (0 <= index && index < m);
@@ -58,7 +58,11 @@ struct SheetTeams {
     sync_warp();  // publishes the order
     int equals = 0;
     for (int i = 0; i < B; ++i) equals += ordered(i) == ordered(lane);
-    return greatest_among<B>(unsigned(!inside || equals > 1)) == 0;
+    const bool valid = greatest_among<B>(unsigned(!inside || equals > 1)) == 0;
+    sync_warp();  // the order has been read
+    if (!valid) shared.order[team][lane] = lane;
+    sync_warp();  // publishes the identity
+    return valid;
   }
   DEVICE int ordered(int i) const { return shared.order[team][i]; }
 

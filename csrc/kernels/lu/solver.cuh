@@ -175,7 +175,13 @@ struct Solver {
       }
       valid &= equals == 2;
     }
-    return greatest_vote(team, desk, !valid) == 0;
+    valid = greatest_vote(team, desk, !valid) == 0;
+    sync_warp();  // the indices have been read
+#pragma unroll
+    for (int i = 0; i < RM; ++i) {
+      if (!valid) desk.target[team.row(i)] = team.row(i);  // so that all of x is written
+    }
+    return valid;
   }
 
   // Returns the verdict on this thread's columns.
