@@ -69,8 +69,6 @@ def _cholesky(x: Tensor) -> Tensor:
 def _getrf(x: Tensor) -> Arrays:
     (m, n), wide = x.shape[-2:], x.to(_exact_dtype(x))
     if not x.is_cpu:
-        if m > 4 * n:  # torch unpacks the swaps into an m x m matrix
-            return NotImplemented
         lu, swaps, _ = _linalg(torch.linalg.lu_factor_ex, wide)
         return lu.to(x.dtype), torch.lu_unpack(lu.real, swaps, unpack_data=False)[0].argmax(-2)
     # After set_num_threads, a batch of matrices that MKL would share out hangs, or comes out wrong.

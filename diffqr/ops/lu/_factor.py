@@ -7,6 +7,7 @@ diagonal and dU1 U1^-1 elsewhere. With F = F_low + F_up,
     dL1 = L1 F_low,    dU1 = F_up U1,    dL2 = dX21 U1^-1 - L2 F_up,    dU2 = L1^-1 dX12 - F_low U2.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from diffqr.core.cpu import lu as cpu
@@ -45,15 +46,20 @@ def solve_lower(scope: Scope, lu: Array, b: Array, adjoint: bool = False) -> Arr
     return solve_triangular(scope, lu, b, upper=False, unit_diagonal=True, adjoint=adjoint)
 
 
-def _factor(scope: Scope, x: Array) -> Arrays:
+def factor_by(method: Callable[..., Arrays], scope: Scope, x: Array) -> Arrays:
+    """`getrf` or `eliminate`, for matrices that may be empty or not finite."""
     xp = scope.xp
     if is_empty(x):
         return xp.zeros_like(x), in_order(scope, x.shape[:-1], x)
     finite = all_finite(xp, x)
     if scope.library.uses_lapack(finite) and xp.all(finite):
-        return _routines.getrf(scope, x)
-    lu, p = _routines.getrf(scope, xp.where(finite, x, 0.0))
+        return method(scope, x)
+    lu, p = method(scope, xp.where(finite, x, 0.0))
     return xp.where(finite, lu, xp.nan), p
+
+
+def _factor(scope: Scope, x: Array) -> Arrays:
+    return factor_by(_routines.getrf if scope.may_branch else _routines.eliminate, scope, x)
 
 
 def _push_permuted(scope: Scope, lu: Array, dx: Array) -> Array:

@@ -6,18 +6,20 @@ than `growth_limit`. It is then factored anew, with complete pivoting. Both the 
 pivots ignore the units of the columns.
 
 A formula that may not branch would have to take that slow way for every matrix. It gives a grown
-matrix NaN for factors, and runs QR beside LU to take their place.
+matrix NaN for factors, and runs QR beside LU to take their place. So it does for a complex matrix
+at a scale that a GPU's `getrf` gets wrong.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from diffqr.core.cpu.lu import growth_limit
 from diffqr.ops._matrices import column_scales, is_complex, is_empty, take_columns
 from diffqr.ops._scope import Scope
 from diffqr.ops._spec import Array, Arrays
-from diffqr.ops.lu._factor import COMPLETE_LU, LU
+from diffqr.ops.lu._factor import COMPLETE_LU, LU, factor_by
 from diffqr.ops.lu._permutations import differ_in_sign, in_order, put_rows, take_rows
-from diffqr.ops.lu._routines import pivot_size
+from diffqr.ops.lu._routines import getrf, pivot_size
 from diffqr.ops.lu._substitute import substitute
 from diffqr.ops.qr._reflectors import GEQRF
 from diffqr.ops.qr._solve import solve_full_rank
@@ -43,9 +45,20 @@ def mend(
     return library.shortcut(~xp.any(failed), lambda: results, general)
 
 
+def _has_no_square(xp: Any, sizes: Array) -> Array:
+    """Whether the square of any along the last axis would underflow or overflow."""
+    least = float(xp.finfo(sizes.dtype).smallest_normal) ** 0.5
+    return xp.any((sizes != 0) & ((sizes < least) | (sizes > 1 / least)), axis=-1)
+
+
 def factor(scope: Scope, a: Array) -> Arrays:
     """The packed factors, and their `ORDERS`."""
-    xp, (lu, p) = scope.xp, scope.apply(LU, (a,))
+    xp = scope.xp
+    # Nothing that follows an exactly zero pivot matters here, so any `getrf` will do.
+    xp, (lu, p) = (
+        scope.xp,
+        scope.apply(LU, (a,)) if scope.may_branch else factor_by(getrf, scope, a),
+    )
     orders = xp.stack([p, in_order(scope, p.shape, a)], axis=-2)
     if is_empty(a):
         return lu, orders
@@ -53,6 +66,9 @@ def factor(scope: Scope, a: Array) -> Arrays:
     modest = xp.all(after / growth_limit(a.shape[-1]) <= before, axis=-1)
     grown = ~modest & xp.all(xp.isfinite(before), axis=-1)
     if not scope.may_branch:
+        if is_complex(xp, a):
+            pivots = pivot_size(xp, xp.linalg.diagonal(lu))
+            grown = grown | _has_no_square(xp, before) | _has_no_square(xp, pivots)
         return xp.where(grown[..., None, None], xp.nan, lu), orders
 
     def anew(a: Array) -> Arrays:

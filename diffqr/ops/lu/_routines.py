@@ -8,6 +8,8 @@ from diffqr.ops._spec import Array, Arrays
 from diffqr.ops.blas._routines import matmul, solve_triangular
 from diffqr.ops.lu._permutations import in_order, take_rows
 
+_PANEL = 32
+
 
 def pivot_size(xp: Any, x: Array) -> Array:
     """LAPACK's measure of an entry."""
@@ -28,24 +30,43 @@ def _multipliers(xp: Any, column: Array, pivot: Array) -> Array:
 
 @routine
 def getrf(scope: Scope, x: Array) -> Arrays:
-    """The packed factors of a finite `x`, and the order of its rows."""
-    return _halve(scope, x)
+    """The packed factors of a finite `x`, and the order of its rows.
+
+    On a GPU, a library's own may be wrong after an exactly zero pivot, and for complex numbers
+    whose squares leave the range. `eliminate` is not.
+    """
+    return eliminate(scope, x)
 
 
-def _halve(scope: Scope, x: Array) -> Arrays:
-    """Factor one half of the columns after the other, so that the work is in matrix products."""
+def _by_columns(scope: Scope, x: Array) -> Arrays:
+    """`eliminate` by steps of fixed shape, which a compiler need not unroll."""
+    xp, (m, n) = scope.xp, x.shape[-2:]
+    rows, columns = in_order(scope, (m,), x), in_order(scope, (n,), x)
+
+    def step(j: Any, state: Arrays) -> Arrays:
+        work, p = state
+        here = xp.zeros_like(p[..., :1]) + j
+        sizes = xp.where(rows >= j, pivot_size(xp, take_columns(xp, work, here)[..., 0]), -1.0)
+        best = xp.argmax(sizes, axis=-1, keepdims=True)
+        swap = xp.where(rows == j, best, xp.where(rows == best, j, rows))
+        work, p = take_rows(xp, work, swap), xp.take_along_axis(p, swap, axis=-1)
+        row, column = take_rows(xp, work, here), take_columns(xp, work, here)
+        multipliers = _multipliers(xp, column, take_rows(xp, column, here))
+        reduced = xp.where(columns == j, multipliers, work - multipliers * row)
+        return xp.where((rows > j)[:, None] & (columns >= j), reduced, work), p
+
+    return scope.library.repeat(min(m, n), step, (x, in_order(scope, x.shape[:-1], x)))
+
+
+def eliminate(scope: Scope, x: Array) -> Arrays:
+    """`getrf`, one half of the columns after the other, so that the work is in matrix products."""
     xp, h = scope.xp, min(x.shape[-2:]) // 2
-    if h == 0:
-        rows = in_order(scope, (x.shape[-2],), x)
-        best = xp.argmax(pivot_size(xp, x[..., 0]), axis=-1, keepdims=True)
-        p = xp.where(rows == 0, best, xp.where(rows == best, 0, rows))
-        x = take_rows(xp, x, p)
-        below = _multipliers(xp, x[..., 1:, :], x[..., :1, :1])
-        return xp.concat([x[..., :1, :], below], axis=-2), p
-    left, p = _halve(scope, x[..., :h])
+    if 2 * h <= _PANEL:
+        return _by_columns(scope, x)
+    left, p = eliminate(scope, x[..., :h])
     right = take_rows(xp, x[..., h:], p)
     top = solve_triangular(scope, left[..., :h, :], right[..., :h, :], False, True)
-    rest, later = _halve(scope, right[..., h:, :] - matmul(scope, left[..., h:, :], top))
+    rest, later = eliminate(scope, right[..., h:, :] - matmul(scope, left[..., h:, :], top))
     left = xp.concat([left[..., :h, :], take_rows(xp, left[..., h:, :], later)], axis=-2)
     p = xp.concat([p[..., :h], xp.take_along_axis(p[..., h:], later, axis=-1)], axis=-1)
     return xp.concat([left, xp.concat([top, rest], axis=-2)], axis=-1), p

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import diffqr
+from diffqr.backends import find_backend
 from diffqr.cli.bench.works.lu import _accuracy as gate
+from diffqr.ops import OPS, Scope
 from tests.support import lu
 from tests.support.libraries import EAGER
 from tests.support.machines import DTYPES
@@ -83,9 +85,11 @@ def test_singular_matrices_and_extreme_scales(lib, dtype):
     lu.check_lu_solve(run, 3, 6, 2, dtype)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((7, 7), "float32"), ((9, 5), "complex128")], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((7, 7), "float32"), ((40, 35), "complex64")], ids=str
+)
 @pytest.mark.routes("portable")
-@pytest.mark.libraries("strict")
+@pytest.mark.libraries("strict", "torch-cuda", "jax-cuda")
 def test_elimination_in_array_operations_passes_the_gate(lib, shape, dtype):
     lu.check_gate(lu.on_library(lib), *shape, dtype)
     lu.check_gate(lu.on_library(lib), *shape[::-1], dtype)
@@ -110,3 +114,17 @@ def test_any_family_and_size_gives_a_backward_stable_solution(lib, seed):
     np.testing.assert_allclose(sign, expected.sign, atol=0.1)
     scaled = logarithm - np.log(units).sum(axis=(1, 2))
     np.testing.assert_allclose(scaled, expected.logabsdet, atol=0.1)
+
+
+@pytest.mark.routes("portable")
+@pytest.mark.libraries("torch", "jax")
+def test_the_forms_of_a_gpu_run_on_the_cpu_too(lib):
+    def run(name, *inputs):
+        def portable(*arrays):
+            return OPS[name].portable(Scope(find_backend(arrays[0])), *arrays)
+
+        return lib.call(lib.jit(portable), *inputs)
+
+    lu.check_gate(run, 6, 6, "complex64")
+    a = lu.growing(24, "complex64")
+    lu.assert_backward_stable(a, run("inv", a)[0], np.eye(24), 16)
