@@ -40,6 +40,8 @@ def any_library(x: T) -> None:
     assert_type(diffqr.solve(x, x), T)
     assert_type(diffqr.lstsq(x, x, damp=0.1), diffqr.LstsqResult[T])
     assert_type(diffqr.slogdet(x).sign, T)
+    assert_type(diffqr.lu_solve(*diffqr.lu_factor(x), x), T)
+    assert_type((diffqr.inv(x), diffqr.det(x)), tuple[T, T])
     assert_type(diffqr.matmul(diffqr.Adjoint(x), x), T)
     assert_type(diffqr.einsum("ij,jk", x, x), T)
 

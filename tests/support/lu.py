@@ -251,7 +251,10 @@ def check_other_pullbacks(run, batch, n, count, dtype):
         found = run("lu_solve_pullback", lu, p, x, x_bar, adjoint=transposed)
         assert_matrices_close(found[0], lu_bar, eps)
         assert_matrices_close(found[1], b_bar, eps)
-    bar = gaussian(a.shape, dtype, 3)
-    assert_matrices_close(
-        run("inv_pullback", a, bar)[0], -adjoint(a @ adjoint(widen(bar)) @ a), eps
-    )
+    check_inverse_pullback(run, batch, n, dtype)
+
+
+def check_inverse_pullback(run, batch, n, dtype):
+    x, x_bar = pivoted((batch, n, n), dtype), gaussian((batch, n, n), dtype, 3)
+    expected = -adjoint(x) @ widen(x_bar) @ adjoint(x)
+    assert_matrices_close(run("inv_pullback", x, x_bar)[0], expected, 32 + 8 * n)

@@ -69,6 +69,10 @@ def _solve_pullback(
     _substitute(program, (lu, *_rows(orders)), x_bar, b_bar, True, x, a_bar)
 
 
+def _inverse_pullback(program: Program, x: View, x_bar: View, a_bar: View) -> None:
+    _launch(program, "inverse_pullback", x, x_bar, a_bar, program.batch, x.rows, x.rows)
+
+
 def _square(names: str) -> Callable[..., None]:
     """The kernel for square matrices, with those of its operands after the first that are named."""
 
@@ -101,6 +105,7 @@ COMPLETE_LU = Recipe(_factor_completely)
 DET = _recipe(_square("det"), 1)
 DET_COFACTORS = _recipe(_square("cofactors det"), 2)
 INV = _recipe(_square("inverse"), 3)
+INV_PULLBACK = Recipe(_inverse_pullback, suits=suits_lanes)
 LU = _recipe(_factor, 1)
 LU_SOLVE = _recipe(_lu_solve, 0)
 SLOGDET = _recipe(_square("sign logabsdet"), 1)

@@ -55,10 +55,7 @@ def factor(scope: Scope, a: Array) -> Arrays:
     """The packed factors, and their `ORDERS`."""
     xp = scope.xp
     # Nothing that follows an exactly zero pivot matters here, so any `getrf` will do.
-    xp, (lu, p) = (
-        scope.xp,
-        scope.apply(LU, (a,)) if scope.may_branch else factor_by(getrf, scope, a),
-    )
+    lu, p = scope.apply(LU, (a,)) if scope.may_branch else factor_by(getrf, scope, a)
     orders = xp.stack([p, in_order(scope, p.shape, a)], axis=-2)
     if is_empty(a):
         return lu, orders

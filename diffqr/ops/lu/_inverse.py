@@ -50,6 +50,6 @@ INV_PULLBACK = Op(
     inputs=(*INV.outputs, Spec("inverse_bar", "nn")),
     outputs=(Spec("x_bar", "nn"),),
     portable=lambda scope, *inputs: (change_of_inverse(scope, *inputs, True),),
-    recipes={"cuda": cuda.INV_PULLBACK},
+    recipes={"cuda": cuda.INV_PULLBACK, "cpu": cpu.INV_PULLBACK},
     linear=("inverse_bar",),
 )

@@ -28,6 +28,7 @@ def test_systems_inverses_and_determinants(run, dtype, batch, n, count):
     lu.check_solve(run, batch, n, count, dtype)
     lu.check_lu_solve(run, batch, n, count, dtype)
     lu.check_inverse_and_determinants(run, batch, n, dtype)
+    lu.check_inverse_pullback(run, batch, n, dtype)
 
 
 @pytest.mark.parametrize("n", [2, 5, 50])
