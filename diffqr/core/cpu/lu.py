@@ -18,6 +18,8 @@ _MOST_ENTRIES = 2**14
 # From this many entries, even one matrix goes twice as fast in the vector instructions.
 _FEWEST_ENTRIES = 144
 
+_Orders = tuple[View | None, View | None]  # of the rows, and of the columns
+
 
 def growth_limit(n: int) -> int:
     """How many times larger than a column of an n x n matrix that column of U may be.
@@ -32,7 +34,7 @@ def _launch(program: Program, name: str, a: View, *arguments: Argument) -> None:
     launch(program, name, a, *arguments, count=2 if in_lanes else None)
 
 
-def _rows(orders: View | None) -> tuple[View | None, View | None]:
+def _rows(orders: View | None) -> _Orders:
     return (None, None) if orders is None else (orders[:1, :], orders[1:, :])
 
 
@@ -45,28 +47,28 @@ def _factor_completely(program: Program, a: View, lu: View, orders: View) -> Non
 
 
 def _substitute(
-    program: Program, factors: Sequence[View | None], b: View, x: View, adjoint: bool, *outer: View
+    program: Program, lu: View, orders: _Orders, b: View, x: View, adjoint: bool, *outer: View
 ) -> None:
     y, a_bar = outer or (None, None)
     sizes = program.batch, b.rows, b.rows, b.columns
-    _launch(program, "lu_substitute", *factors, b, y, x, a_bar, *sizes, adjoint)
+    _launch(program, "lu_substitute", lu, *orders, b, y, x, a_bar, *sizes, adjoint)
 
 
 def _lu_solve(program: Program, lu: View, p: View, b: View, x: View, *, adjoint: bool) -> None:
-    _substitute(program, (lu, p, None), b, x, adjoint)
+    _substitute(program, lu, (p, None), b, x, adjoint)
 
 
 def _solve_again(
     program: Program, a: View, lu: View, orders: View, b: View, x: View, *, adjoint: bool
 ) -> None:
-    _substitute(program, (lu, *_rows(orders)), b, x, adjoint)
+    _substitute(program, lu, _rows(orders), b, x, adjoint)
 
 
 def _solve_pullback(
     program: Program, a: View, lu: View, orders: View, x: View, x_bar: View, *outputs: View
 ) -> None:
     a_bar, b_bar = outputs
-    _substitute(program, (lu, *_rows(orders)), x_bar, b_bar, True, x, a_bar)
+    _substitute(program, lu, _rows(orders), x_bar, b_bar, True, x, a_bar)
 
 
 def _inverse_pullback(program: Program, x: View, x_bar: View, a_bar: View) -> None:

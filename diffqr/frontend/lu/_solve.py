@@ -65,7 +65,8 @@ def _invert_stored(x: Stored) -> Array:
     # Inverting commutes with the flags.
     operands = Operands("inv", ("x",), (x.base,))
     options = form.structure == "upper", form.unit_diagonal
-    return rebuild(*locally(operands, _invert_triangle, [((n, n), "working")], *options), form)
+    (inverse,) = locally(operands, _invert_triangle, [((n, n), "working")], *options)
+    return rebuild(inverse, form)
 
 
 def inv(x: Operand[A], /) -> A:

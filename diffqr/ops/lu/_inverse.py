@@ -20,7 +20,8 @@ def identities(scope: Scope, like: Array) -> Array:
 
 def invert(scope: Scope, a: Array, factors: Arrays) -> Array:
     """The inverse of `a`, given its guarded factors."""
-    return _guard.solve(scope, a, *factors, identities(scope, a), False)
+    lu, orders = factors
+    return _guard.solve(scope, a, lu, orders, identities(scope, a), False)
 
 
 def change_of_inverse(scope: Scope, inverse: Array, change: Array, adjoint: bool = False) -> Array:
@@ -49,7 +50,7 @@ INV_PULLBACK = Op(
     name="inv_pullback",
     inputs=(*INV.outputs, Spec("inverse_bar", "nn")),
     outputs=(Spec("x_bar", "nn"),),
-    portable=lambda scope, *inputs: (change_of_inverse(scope, *inputs, True),),
+    portable=lambda scope, x, x_bar: (change_of_inverse(scope, x, x_bar, True),),
     recipes={"cuda": cuda.INV_PULLBACK, "cpu": cpu.INV_PULLBACK},
     linear=("inverse_bar",),
 )

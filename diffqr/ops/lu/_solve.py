@@ -19,8 +19,8 @@ _SAVED = "a", "lu", "orders", "x"
 
 
 def _solve_factors(scope: Scope, a: Array, b: Array) -> Arrays:
-    factors = _guard.factor(scope, a)
-    return *factors, _guard.solve(scope, a, *factors, b, False)
+    lu, orders = _guard.factor(scope, a)
+    return lu, orders, _guard.solve(scope, a, lu, orders, b, False)
 
 
 def _solve_again(scope: Scope, *arguments: Any) -> Arrays:
@@ -45,7 +45,7 @@ def _pull(scope: Scope, saved: Arrays, x_bar: Array, wants_a: bool, adjoint: boo
 
 
 def _pushforward(scope: Scope, saved: Arrays, tangents: Arrays) -> Arrays:
-    return None, None, _push(scope, saved, *tangents, False)
+    return None, None, _push(scope, saved, tangents[0], tangents[1], False)
 
 
 def _pullback(scope: Scope, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...]) -> Arrays:
