@@ -80,6 +80,7 @@ class NumpyBackend(NdarrayBackend):
         "getrf": _getrf,
         "pivot_order": _pivot_order,
         "solve_triangular": _solve_triangular,
+        "widen": lambda x: x.astype(np.promote_types(x.dtype, np.float64), copy=False),
     }
 
     def storage(self, x: Array) -> str:

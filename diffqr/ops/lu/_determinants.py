@@ -28,7 +28,7 @@ from diffqr.ops.lu import _guard
 from diffqr.ops.lu._factor import COMPLETE_LU, all_finite, permute, solve_lower
 from diffqr.ops.lu._inverse import change_of_inverse, invert
 from diffqr.ops.lu._products import product, products_of_others, scaled_product, times_power
-from diffqr.ops.lu._routines import over_pivots
+from diffqr.ops.lu._routines import over_pivots, widened
 
 
 def _contract(xp: Any, slope: Array, change: Array) -> Array:
@@ -53,6 +53,7 @@ def _signed_logarithm(scope: Scope, a: Array, factors: Arrays) -> Arrays:
     return xp.where(xp.isnan(logarithm), xp.nan, sign), logarithm
 
 
+@widened
 def _slogdet_slope(scope: Scope, x: Array) -> Arrays:
     factors = _guard.factor(scope, x)
     slope = scope.xp.matrix_transpose(invert(scope, x, factors))
@@ -91,7 +92,7 @@ SLOGDET = Op(
     name="signed_logdet",
     inputs=SLOGDET_SLOPE.inputs,
     outputs=SLOGDET_SLOPE.outputs[1:],
-    portable=lambda scope, x: _signed_logarithm(scope, x, _guard.factor(scope, x)),
+    portable=widened(lambda scope, x: _signed_logarithm(scope, x, _guard.factor(scope, x))),
     recipes={"cpu": cpu.SLOGDET, "cuda": cuda.SLOGDET},
     stand_in=lambda: (SLOGDET_SLOPE, ()),
 )
@@ -115,10 +116,12 @@ def _at_any_rank(scope: Scope, a: Array, change: Array = None) -> Array:
     return permute(xp, g * sign, xp.argsort(orders, axis=-1))
 
 
+@widened
 def _det(scope: Scope, x: Array) -> Arrays:
     return (product(scope, _guard.pivots(scope, x, *_guard.factor(scope, x))),)
 
 
+@widened
 def _det_cofactors(scope: Scope, x: Array) -> Arrays:
     xp, factors = scope.xp, _guard.factor(scope, x)
     pivots, inverse = _guard.pivots(scope, x, *factors), invert(scope, x, factors)

@@ -10,6 +10,7 @@ from diffqr.ops._scope import Scope
 from diffqr.ops._spec import Array, Arrays, Spec
 from diffqr.ops.blas._matmul import matmul
 from diffqr.ops.lu import _guard
+from diffqr.ops.lu._routines import widened
 
 
 def identities(scope: Scope, like: Array) -> Array:
@@ -42,7 +43,7 @@ INV = Op(
     name="inv",
     inputs=(Spec("x", "nn"),),
     outputs=(Spec("inverse", "nn"),),
-    portable=lambda scope, x: (invert(scope, x, _guard.factor(scope, x)),),
+    portable=widened(lambda scope, x: (invert(scope, x, _guard.factor(scope, x)),)),
     recipes={"cpu": cpu.INV, "cuda": cuda.INV},
     rules=Rules(("inverse",), _pushforward, _pullback),
 )

@@ -1,5 +1,6 @@
 """Gaussian elimination in array operations."""
 
+from collections.abc import Callable
 from typing import Any
 
 from diffqr.ops._matrices import column_scales, is_complex, take_columns
@@ -26,6 +27,30 @@ def _multipliers(xp: Any, column: Array, pivot: Array) -> Array:
         return over_pivots(xp, column, pivot)
     shrink = 1 / column_scales(xp, pivot)  # a complex division may overflow at a subnormal pivot
     return over_pivots(xp, column * shrink, pivot * shrink)
+
+
+@routine
+def widen(scope: Scope, x: Array) -> Array:
+    """`x` in the precision in which the library's own solvers work on it."""
+    return x
+
+
+def widened(portable: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    """A portable form without options, made as precise as the library's own solvers are."""
+
+    def run(scope: Scope, *inputs: Array) -> Arrays:
+        xp, library, wide = scope.xp, scope.library, [widen(scope, x) for x in inputs]
+        real = library.element_dtype("real", inputs[0].dtype, inputs[0])
+
+        def narrow(y: Array) -> Array:
+            if xp.isdtype(y.dtype, "integral"):
+                return y
+            return library.cast(y, inputs[0].dtype if y.dtype == wide[0].dtype else real)
+
+        outputs = portable(scope, *wide)
+        return outputs if wide[0].dtype == inputs[0].dtype else tuple(map(narrow, outputs))
+
+    return run
 
 
 @routine

@@ -11,6 +11,7 @@ from diffqr.ops._spec import Array, Arrays, Spec
 from diffqr.ops.blas._matmul import matmul
 from diffqr.ops.lu import _guard
 from diffqr.ops.lu._factor import ORDERS, two_orders
+from diffqr.ops.lu._routines import widened
 
 # The factors are constants, and only a quick way to apply the inverse of `a`.
 _SYSTEM = Spec("a", "nn"), Spec("lu", "nn", constant=True), ORDERS
@@ -18,6 +19,7 @@ _B, _X = Spec("b", "nl", vector="l"), Spec("x", "nl")
 _SAVED = "a", "lu", "orders", "x"
 
 
+@widened
 def _solve_factors(scope: Scope, a: Array, b: Array) -> Arrays:
     lu, orders = _guard.factor(scope, a)
     return lu, orders, _guard.solve(scope, a, lu, orders, b, False)

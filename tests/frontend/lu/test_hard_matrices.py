@@ -128,3 +128,14 @@ def test_the_forms_of_a_gpu_run_on_the_cpu_too(lib):
     lu.check_gate(run, 6, 6, "complex64")
     a = lu.growing(24, "complex64")
     lu.assert_backward_stable(a, run("inv", a)[0], np.eye(24), 16)
+
+
+@pytest.mark.routes("portable")
+@pytest.mark.libraries("numpy")
+def test_numpy_solves_single_precision_in_double(lib):
+    a = gate.FAMILIES["condition eps^-1"](np.random.default_rng(0), 12, 12, "complex64")
+    b = a @ gaussian((12,), "complex64")
+    x, (sign, logarithm) = lib.call(diffqr.solve, a, b), lib.call(diffqr.slogdet, a)
+    assert (x.dtype, sign.dtype, logarithm.dtype) == (a.dtype, a.dtype, np.float32)
+    assert_close(x, np.linalg.solve(widen(a), b), 2)
+    assert_close(logarithm, np.linalg.slogdet(widen(a)).logabsdet, 2)
