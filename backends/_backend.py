@@ -100,6 +100,10 @@ class Backend(Library):
         """One of "dense", "foreign" (NumPy must convert it), or a word for what is refused."""
         return "sparse" if is_sparse(x) else "dense"
 
+    def aligned(self, x: Array) -> Array:
+        """`x`, or a copy if it lies where the library's own kernels would fault on it."""
+        return x
+
     def location(self, x: Array) -> Any:
         """The device that `x` is tied to, or None if it may meet any array."""
         return x.device

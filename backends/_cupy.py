@@ -78,6 +78,10 @@ class CupyBackend(NdarrayBackend):
     def quiet(self) -> AbstractContextManager[Any]:
         return _ALWAYS_QUIET
 
+    def aligned(self, x: Array) -> Array:
+        with x.device:
+            return self.readable(x)
+
     def cast(self, x: Array, dtype: Any) -> Array:
         with x.device:
             return self.readable(x).astype(dtype)

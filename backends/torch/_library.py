@@ -97,6 +97,21 @@ class TorchBackend(EagerBackend):
             torch.empty_strided, shape, strides, dtype=dtype, device=like.device
         )
 
+    def aligned(self, x: Tensor) -> Tensor:
+        if x.dtype is not torch.complex128 or is_dynamo_compiling() or type(x) not in _PLAIN:
+            return x
+        try:
+            if not x.is_cpu or not x.data_ptr() % x.dtype.itemsize:
+                return x
+        except RuntimeError:  # a transform's wrapper has no address
+            return x
+        # Even torch's own clone crashes on it, but not on its real parts.
+        if x.is_conj():
+            return self.aligned(x.conj()).conj()
+        return torch.view_as_complex(
+            torch.view_as_real(x).clone(memory_format=torch.contiguous_format)
+        )
+
     def readable(self, x: Tensor) -> Tensor:
         x = x.resolve_conj().resolve_neg()
         return x.clone() if x.data_ptr() % x.dtype.itemsize else x

@@ -275,7 +275,7 @@ def _adopt(function: str, name: str, x: Any) -> tuple[Backend, Array]:
     foreign = "sparse" if backend is None and is_sparse(x) else "foreign"
     storage = foreign if backend is None else backend.storage(x)
     if storage == "dense" and backend is not None:
-        return backend, x
+        return backend, backend.aligned(x)
     if storage != "foreign":
         raise TypeError(
             f"{function}: {name} must be a dense array, got a {storage} one. Convert it first."

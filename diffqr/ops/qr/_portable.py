@@ -1,8 +1,17 @@
 """QR by the library's own routine, made safe at any scale."""
 
+from collections.abc import Callable
 from typing import Any
 
-from diffqr.ops._matrices import column_scales, extremes, identity, is_empty, pad_columns, zeros
+from diffqr.ops._matrices import (
+    column_scales,
+    extremes,
+    identity,
+    is_complex,
+    is_empty,
+    pad_columns,
+    zeros,
+)
 from diffqr.ops._scope import Scope
 from diffqr.ops._spec import Array, Arrays
 from diffqr.ops.qr import _routines
@@ -32,14 +41,41 @@ def _pivots_show_range(xp: Any, r: Array) -> bool:
     return pivot > least and entry < 1 / least
 
 
+def factor_scaled(
+    scope: Scope, routine: Callable[[Array], Arrays], x: Array
+) -> tuple[Arrays, Array]:
+    """The results of a routine for `x` divided by a power of two in each column, and those powers.
+
+    That scales each column of R alone, and exactly. It is for routines that square entries as they
+    are, like the batched one of cuBLAS: columns are put high in the range, which leaves room for
+    rows in small units.
+    """
+    xp, info = scope.xp, scope.xp.finfo(x.dtype)
+    least, eps = float(info.smallest_normal), float(info.eps)
+    scales = column_scales(xp, x) * (least**0.5 * 2**23)
+    scales = xp.maximum(scales, xp.full_like(scales, least))
+    x = x * (1 / scales)
+    results = routine(x)
+    if scope.may_branch or x.ndim == 2 or not is_complex(xp, x):
+        return results, scales
+    # Equal rows leave ever smaller pivots, and cuBLAS gives NaN for a complex one whose square
+    # vanishes. Such a matrix takes the factors of a neighbour, one rounding away, that has none.
+    nudge = identity(scope, *x.shape[-2:], x) * xp.max(xp.abs(x), axis=-2, keepdims=True)
+    rank = x.ndim - 2
+    sound = [xp.all(xp.isfinite(y), axis=tuple(range(rank, y.ndim))) for y in results]
+    kept = (sound[0] & sound[-1])[..., None, None]
+    pairs = zip(results, routine(x + nudge * (2 * eps)), strict=True)
+    return tuple(
+        xp.where(kept if y.ndim == x.ndim else kept[..., 0], y, z) for y, z in pairs
+    ), scales
+
+
 def _at_any_scale(scope: Scope, x: Array, mode: str) -> Arrays:
     """The library's factors, safe at any scale."""
     xp, library = scope.xp, scope.library
 
     def scaled() -> Arrays:
-        # Scaling a column scales that column of R alone, and is exact for powers of two.
-        scales = column_scales(xp, x)
-        *qs, r = _routines.qr(scope, x * (1 / scales), mode)
+        (*qs, r), scales = factor_scaled(scope, lambda y: _routines.qr(scope, y, mode), x)
         return *qs, xp.triu(r * scales)
 
     if library.uses_lapack(x):  # R then shows whether the passes that scale x can be spared

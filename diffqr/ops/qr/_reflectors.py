@@ -5,7 +5,6 @@ from typing import Any
 from diffqr.core.cpu import qr as cpu
 from diffqr.core.cuda.qr import recipes as cuda
 from diffqr.ops._matrices import (
-    column_scales,
     diagonal,
     identity,
     is_empty,
@@ -21,6 +20,7 @@ from diffqr.ops._spec import Array, Arrays, Spec
 from diffqr.ops.blas._matmul import matmul
 from diffqr.ops.blas._triangular import solve_triangular
 from diffqr.ops.qr import _routines
+from diffqr.ops.qr._portable import factor_scaled
 from diffqr.ops.qr._rules import DEFAULT_LIMITS, QR_PULLBACK, QR_PUSHFORWARD
 
 # Reflectors per block. The work is in products this wide, and a traced program unrolls the blocks.
@@ -31,8 +31,7 @@ def _geqrf(scope: Scope, x: Array) -> Arrays:
     xp = scope.xp
     if is_empty(x):
         return tuple(zeros(scope, shape, x) for shape in GEQRF.shapes((x.shape,), ()))
-    scales = column_scales(xp, x)
-    h, tau = _routines.geqrf(scope, x * (1 / scales))
+    (h, tau), scales = factor_scaled(scope, lambda y: _routines.geqrf(scope, y), x)
     return xp.triu(h * scales) + xp.tril(h, k=-1), tau
 
 

@@ -176,10 +176,10 @@ def off_its_alignment(lib, a):
     if lib.on_gpu and lib.xp.__name__ == "cupy" and a.dtype.kind == "c":  # by half an element
         padded = lib.asarray(np.concatenate([[0], a.view("float64").ravel()]))
         return padded[1:].view(a.dtype).reshape(a.shape)
-    # torch itself crashes on a misaligned complex128 tensor, even in clone.
-    if hasattr(lib, "torch") and not lib.on_gpu and a.dtype.kind != "c":
-        buffer, dtype = bytearray(b"\0" + a.tobytes()), lib.asarray(a).dtype
-        return lib.torch.frombuffer(buffer, dtype=dtype, offset=1).reshape(a.shape)
+    if hasattr(lib, "torch") and not lib.on_gpu:
+        offset = 8 if a.dtype.kind == "c" else 1
+        buffer, dtype = bytearray(bytes(offset) + a.tobytes()), lib.asarray(a).dtype
+        return lib.torch.frombuffer(buffer, dtype=dtype, offset=offset).reshape(a.shape)
     return misaligned(a, a.itemsize // 2) if lib.xp is np else lib.asarray(a)
 
 
