@@ -33,7 +33,8 @@ struct LaunchConfig {
   LaunchAttribute* attributes;
   unsigned attribute_count;
 };
-constexpr int kClusterDimension = 4, kMaxDynamicSharedBytes = 8, kRelaxedCapture = 2;
+constexpr int kCooperative = 2, kClusterDimension = 4, kMaxDynamicSharedBytes = 8,
+              kRelaxedCapture = 2;
 constexpr unsigned kNonBlockingStream = 1, kUntimedEvent = 2;
 constexpr uintptr_t kPerThreadStream = 2;  // one handle for many streams
 constexpr size_t kMostCompanions = 256;
@@ -148,10 +149,10 @@ int Gpu::largest_cluster(void* kernel, const Grid& grid) const {
 }
 
 void Gpu::launch(void* kernel, const Grid& grid, void* arguments, void* stream) const {
-  LaunchAttribute cluster{kClusterDimension, {grid.cluster, 1, 1}};
-  const LaunchConfig config{
-      {grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream, &cluster,
-      grid.cluster > 1};
+  LaunchAttribute together = grid.cluster ? LaunchAttribute{kClusterDimension, {grid.cluster, 1, 1}}
+                                          : LaunchAttribute{kCooperative, {1}};
+  const LaunchConfig config{{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes, stream,
+                            &together,           grid.cluster != 1};
   check(driver().launch(&config, kernel, &arguments, nullptr), "launch a kernel");
 }
 

@@ -12,7 +12,8 @@ namespace diffqr {
 enum class Dtype { kFloat32, kFloat64, kComplex64, kComplex128 };
 
 struct Grid {
-  unsigned blocks, threads, shared_bytes, cluster;
+  unsigned blocks, threads, shared_bytes;
+  unsigned cluster;  // 0 if all blocks must be resident at once
 };
 
 // An urgent stream that serves one of the caller's, and an event for each direction between them.

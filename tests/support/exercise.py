@@ -9,14 +9,14 @@ import time
 
 from diffqr import core
 from diffqr.core.cuda._target import CudaTarget
-from tests.support.machines import DTYPES, problem, typed
+from tests.support.machines import DTYPES, problem, typed, working_dtype
 
 ON_CHIP = [(5, 7, 5), (3, 15, 15), (2, 30, 30), (1, 18, 70), (1, 75, 70), (1, 300, 4)]
 LARGE = [(1, 140, 133), (1, 290, 270), (1, 1100, 35), (1, 9001, 3)]
 
 
 def run_plan(xp, target, recipe, inputs, shapes, **options):
-    dtype = inputs[0].dtype.name
+    dtype = working_dtype(inputs)
     outputs = [xp.empty(*y) for y in typed(shapes, dtype)]
     layouts = [
         core.Layout(x.shape, tuple(s // x.itemsize for s in x.strides), dtype=x.dtype.name)

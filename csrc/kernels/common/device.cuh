@@ -98,6 +98,28 @@ DEVICE void store_visibly(Word* to, Word x) {
 }
 DEVICE unsigned take_ticket(unsigned* counter) { return atomicAdd(counter, 1); }
 
+// Two words that pass between blocks through global memory. Each lies beside its stamp in eight
+// bytes, which move as one, so a reader that finds the stamp needs no fence.
+struct alignas(16) Letter {
+  unsigned long long halves[2];
+};
+DEVICE void post_letter(Letter* to, unsigned x, unsigned y, unsigned stamp) {
+  asm volatile(
+      "{ .reg .b64 x, y; mov.b64 x, {%1, %3}; mov.b64 y, {%2, %3}; "
+      "st.relaxed.gpu.global.v2.b64 [%0], {x, y}; }" ::"l"(to),
+      "r"(x), "r"(y), "r"(stamp));
+}
+// Whether the letter with this stamp has come.
+DEVICE bool collect_letter(const Letter* from, unsigned& x, unsigned& y, unsigned stamp) {
+  unsigned first, second;
+  asm volatile(
+      "{ .reg .b64 x, y; ld.relaxed.gpu.global.v2.b64 {x, y}, [%4]; "
+      "mov.b64 {%0, %2}, x; mov.b64 {%1, %3}, y; }"
+      : "=r"(x), "=r"(y), "=r"(first), "=r"(second)
+      : "l"(from));
+  return first == stamp && second == stamp;
+}
+
 // Asks for the 128 bytes around `p` to be brought to the L2.
 DEVICE void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 ITEM_SIZE = {"float32": 4, "float64": 8, "complex64": 8, "complex128": 16}
 ITEM_SIZE |= {"int32": 4, "int64": 8}
 REAL_PART = {"complex64": "float32", "complex128": "float64"}
+WHOLE_GRID = 0  # a kernel's `cluster`, if all its blocks must be resident at once
 
 
 class Kernel(NamedTuple):

@@ -108,12 +108,12 @@ def write_program(limits: Limits, gather: Callable[..., None], problem: Problem)
         """The program, and whether its workspace is within the bound."""
         program, operands = Program(limits, dtype, batch, slabs), iter(range(len(present)))
         views = [x and _view(program, next(operands), x, rank, gather) for x in layouts]
-        budget = program.workspace + largest + limits.spare_workspace
+        spare = program.workspace + limits.spare_workspace
         for first in range(0, batch, part):
             program.batch = min(part, batch - first)
             with program.scope():
                 write(program, *(v and v.from_matrix(first) for v in views), **dict(options))
-        return program, program.workspace <= budget
+        return program, program.workspace <= spare + program.workspace_share * largest
 
     part = batch
     program, fits = attempt(part, 1)

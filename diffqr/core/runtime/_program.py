@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -54,6 +55,7 @@ class Program:
         self.item_size, self.real = ITEM_SIZE[dtype], REAL_PART.get(dtype, dtype)
         self.steps: list[Step] = []
         self.workspace = 0  # bytes, at the peak
+        self.workspace_share = 1  # times the largest operand; a recipe may ask for more
         self._used = 0
         self._lane = "alone"
 
@@ -78,6 +80,17 @@ class Program:
         used = self._used
         yield
         self._used = used
+
+    @contextlib.contextmanager
+    def regrouped(self, batch: int, dtype: str | None = None) -> Iterator[None]:
+        """Steps inside are for another number of matrices, or for the real part of the dtype."""
+        before = self.limits, self.dtype, self.item_size, self.batch
+        self.batch = batch
+        if dtype and dtype != self.dtype:
+            self.dtype, self.item_size = dtype, ITEM_SIZE[dtype]
+            self.limits = self.limits._replace(blas_work=sys.maxsize)  # cuBLAS has the plan's dtype
+        yield
+        self.limits, self.dtype, self.item_size, self.batch = before
 
     def overlap(self, urgent: Callable[[], None], background: Callable[[], None]) -> None:
         """Add two runs of steps that may run at once. Neither may write what the other uses."""

@@ -104,7 +104,10 @@ int cuOccupancyMaxPotentialClusterSize(int* size, const Function* function,
 
 int cuLaunchKernelEx(const LaunchConfig* config, const Function* function, void** arguments,
                      void**) {
-  const unsigned cluster = config->attribute_count ? config->attributes[0].value[0] : 1;
+  const bool cooperative = config->attribute_count && config->attributes[0].id == 2;
+  const unsigned cluster = cooperative               ? 0
+                           : config->attribute_count ? config->attributes[0].value[0]
+                                                     : 1;
   if (function->context != current()) return kHandle;
   if (config->shared_bytes > function->shared_bytes) return kValue;
   if (cluster > 1 && int(cluster) > largest_cluster) return kClusterSize;

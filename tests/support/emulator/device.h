@@ -41,6 +41,7 @@ FUNCTION(fmin, TWO, a, b)
 FUNCTION(hypot, TWO, a, b)
 FUNCTION(copysign, TWO, a, b)
 FUNCTION(fma, THREE, a, b, c)
+#define memcpy __builtin_memcpy
 #endif
 
 int thread_index();
@@ -99,6 +100,12 @@ void store_visibly(Word* to, Word x) {
   *to = x;
 }
 inline unsigned take_ticket(unsigned* counter) { return (*counter)++; }
+
+struct alignas(16) Letter {
+  unsigned x, y, stamp;
+};
+void post_letter(Letter* to, unsigned x, unsigned y, unsigned stamp);
+bool collect_letter(const Letter* from, unsigned& x, unsigned& y, unsigned stamp);
 
 inline void prefetch(const void* p) { (void)*static_cast<const volatile char*>(p); }
 

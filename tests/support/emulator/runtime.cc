@@ -1,4 +1,4 @@
-// Runs a kernel's threads as fibers, one cluster at a time.
+// Runs a kernel's threads as fibers, one cluster at a time, or a whole grid that asks for it.
 //
 // It is as unhelpful as the hardware may be: shared memory starts as NaN, asynchronous copies land
 // as late as allowed, and a warp runs on alone until it must wait for another. Warps start in
@@ -166,6 +166,7 @@ void settle(Mailbox& box) {
 void emulator::launch(void (*kernel)(const void*, void*), const void* args, const Grid& shape) {
   const std::lock_guard<std::mutex> lock(one_launch);
   body = kernel, arguments = args, grid = shape;
+  if (grid.cluster == 0) grid.cluster = grid.blocks;
   if (grid.threads % 32 || grid.blocks % grid.cluster) fail("the grid is ragged");
   while (fibers.size() < grid.cluster * grid.threads) add_fiber();
   blocks.clear();
@@ -228,6 +229,16 @@ void mma(float (&d)[4], const float (&a)[4], const float (&b)[2]) {
 void mma(double (&d)[4], const double (&a)[4], const double (&b)[2]) {
   const auto lanes = exchange(a[0], a[1], a[2], a[3], b[0], b[1]);
   for (int i = 0; i < 4; ++i) d[i] = product_entry(lanes, i, d[i]);
+}
+
+void post_letter(Letter* to, unsigned x, unsigned y, unsigned stamp) {
+  *to = {x, y, stamp};
+  ++progress;
+}
+bool collect_letter(const Letter* from, unsigned& x, unsigned& y, unsigned stamp) {
+  if (from->stamp != stamp) yield();
+  x = from->x, y = from->y;
+  return from->stamp == stamp;
 }
 
 void open_mailbox(Mailbox& box) { box = {}; }

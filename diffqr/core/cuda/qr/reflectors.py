@@ -43,10 +43,18 @@ def reflect(
         gemm.multiply(program, c, block.v, products.H, plus=c, negate=True)
 
 
-def _apply_packed(
-    program: Program, h: View, tau: View, c: View, *, adjoint: bool, from_identity: bool = False
+def apply_packed(
+    program: Program,
+    h: View,
+    tau: View,
+    c: View,
+    *,
+    adjoint: bool,
+    from_identity: bool = False,
+    panels: int = 1,
 ) -> None:
-    starts = range(0, tau.columns, program.limits.panel)
+    """Multiply `c` in place by the reflectors, in blocks that are so many `panels` wide."""
+    starts = range(0, tau.columns, panels * program.limits.panel)
     for j in starts if adjoint else reversed(starts):
         panel = slice(j, min(j + starts.step, tau.columns))
         packed = h[j:, panel]
@@ -65,7 +73,7 @@ def householder_product(program: Program, h: View, tau: View, q: View) -> None:
         householder.launch(program, h, out=q, output=householder.Output.Q_FROM_PACKED, tau=tau)
     else:
         maps.identity(program, q)
-        _apply_packed(program, h, tau, q, adjoint=False, from_identity=True)
+        apply_packed(program, h, tau, q, adjoint=False, from_identity=True)
 
 
 def apply_q(
@@ -76,4 +84,4 @@ def apply_q(
     maps.copy(program, out, c)
     if not left:  # (C Q)^T = conj(Q)^H C^T
         h, tau, out, adjoint = h.conj(), tau.conj(), out.T, not adjoint
-    _apply_packed(program, h, tau, out, adjoint=adjoint)
+    apply_packed(program, h, tau, out, adjoint=adjoint)

@@ -1,0 +1,262 @@
+// Divide and conquer for a real symmetric tridiagonal matrix, on a tree that its size fixes.
+//
+// The diagonal is d, and e[i] joins rows i - 1 and i; both must be finite. The matrix is cut into
+// `pieces` of equal length, of which the last ones may be short or empty. Each level keeps the
+// eigenvalues of its pieces in w, ascending, and their vectors in a stack of squares padded with
+// zeros. Where a root is not found, `unit` becomes NaN.
+#pragma once
+#include "merge.cuh"
+
+// Solves pieces of up to 32 rows, from single rows up. One lane per row, and `span` per piece.
+template <typename R>
+struct Leaves {
+  static constexpr int threads = 32, min_blocks = 1, W = 16 / sizeof(R);
+  struct Args {
+    View<R> d, e, w, unit, q;  // q is the stack
+    Index batch, n, pieces, length, span;
+  };
+  struct Shared {
+    Pack<R, W> q[32][32 / W + 1];  // each lane's vector, within the merge that comes next
+    R nodes[32 * Nodes<R>::words], w[32];
+  };
+
+  MEMBER void run(const Args& args, Shared& shared) {
+    const int lane = thread_index(), span = args.span, i = lane & (span - 1);
+    const Index piece = (Index(block_index()) * 32 + lane) / span, b = piece / args.pieces;
+    const Index top = (piece - b * args.pieces) * args.length;
+    const int rows = b < args.batch ? covered(args.n - top, args.length) : 0;
+    const View<R> e = args.e.matrix(b).from(0, top);
+    const R joint = e.read_where(i < rows && top + i > 0, 0, i);
+    const R below = e.read_where(i < rows && top + i + 1 < args.n, 0, i + 1);
+    const R diagonal = args.d.matrix(b).read_where(i < rows, 0, top + i);
+    shared.w[lane] = diagonal - (fabs(joint) + fabs(below));
+    R* const own = reinterpret_cast<R*>(shared.q[lane]);
+    R vector[32] = {R(i < rows)};
+    bool found = true;
+#pragma unroll 1
+    for (int half = 1; half < span; half *= 2) {
+      const int j = lane & (2 * half - 1), first = lane - j;
+#pragma unroll
+      for (int r = 0; r < 16; ++r) {
+        if (r >= half) break;
+        own[(j & half) + r] = vector[r], own[(~j & half) + r] = 0;
+      }
+      sync_warp();  // publishes the vectors and values
+      const int size = covered(rows - (i - j), 2 * half);
+      const Merge<R> merge(shared.w + first, size, half, shuffle(joint, first + half, 32));
+      const Nodes<R> nodes(shared.nodes, 32, first);
+      if (j < size) merge.place(nodes, j, own[j < half ? half - 1 : half]);
+      sync_warp();  // publishes the sorted nodes
+      if (j == 0) {
+        Deflation<R> deflation(nodes, merge.rho, merge.unit);
+#pragma unroll 1
+        for (int k = 0; k < size; ++k) deflation.take(k, nodes.pole[k]);
+        deflation.close();
+      }
+      sync_warp();  // publishes the poles
+      found &= find_root(nodes, merge, j, {0, 1});
+      sync_warp();  // publishes the roots
+      settle(nodes, size, j, {0, 1}, shared.w + first);
+      sync_warp();  // publishes z and the order
+#pragma unroll
+      for (int r = 0; r < 32; ++r) vector[r] = 0;
+      if (j < size) {
+        if (half <= 4) {
+          combine<8>(vector, nodes, size, j, shared.q + first);
+        } else if (half == 8) {
+          combine<16>(vector, nodes, size, j, shared.q + first);
+        } else {
+          combine<32>(vector, nodes, size, j, shared.q + first);
+        }
+      }
+      sync_warp();  // frees the old vectors
+    }
+    if (b >= args.batch || i >= args.length) return;
+    if (i < rows) args.w.matrix(b).at(0, top + i) = shared.w[lane];
+    if (!found) args.unit.matrix(b).at(0, 0) = not_a_number<R>();
+    const View<R> column = args.q.matrix(piece).from(0, i);
+#pragma unroll
+    for (int r = 0; r < 32; ++r) {
+      if (r < args.length) column.at(r, 0) = r < rows ? vector[r] : 0;
+    }
+  }
+
+  // The merge's j-th vector, from the old ones. Its entries past the merge are meaningless.
+  template <int Rows, typename Old>
+  MEMBER void combine(R (&sum)[32], const Nodes<R>& nodes, int size, int j, const Old* old) {
+    Vector<R> vector(nodes, nodes.order[j]);
+    R squares = 0;
+#pragma unroll 2
+    for (int k = 0; k < size; ++k) squares += square(vector.raw(nodes.pole[k].at, nodes.z[k]));
+    vector.normalise(squares);
+#pragma unroll 2
+    for (int k = size - 1; k >= 0; --k) {
+      const Turn<R> turn = nodes.turn[k];
+      const R x = vector.next(k, nodes.pole[k].at, nodes.z[k], turn);
+#pragma unroll
+      for (int r = 0; r < Rows; r += W) {
+        const Pack<R, W> pack = old[turn.row][r / W];
+#pragma unroll
+        for (int c = 0; c < W; ++c) sum[r + c] = fma(pack.at[c], x, sum[r + c]);
+      }
+    }
+  }
+};
+
+// A level above the leaves, whose pieces are each two of the level below. Its kernels run in the
+// order of this file, and then a product multiplies the old vectors by U.
+template <typename R>
+struct Level {
+  View<R> e, w, unit, q, u, nodes;  // q is the old stack, and u the new one of U
+  Index n, pieces, length, bands, lanes;
+
+  // The merge that a block works on, and which of the `bands` of its nodes.
+  struct Place {
+    unsigned piece, b;
+    int band, size;
+    Index top;
+    Nodes<R> nodes;
+    DEVICE explicit Place(const Level& level)
+        : piece(block_index() / unsigned(level.bands)),
+          b(piece / unsigned(level.pieces)),
+          band(block_index() - piece * level.bands),
+          size(covered(level.n - (piece - b * level.pieces) * level.length, level.length)),
+          top((piece - b * level.pieces) * level.length),
+          nodes(level.nodes.matrix(b).data, level.n + level.n % 2, top) {}
+  };
+
+  DEVICE R* values(const Place& at) const { return &w.matrix(at.b).at(0, at.top); }
+  DEVICE Merge<R> merge(const Place& at) const {
+    const int half = length / 2;
+    return {values(at), at.size, half, e.matrix(at.b).read_where(at.size > half, 0, at.top + half)};
+  }
+  DEVICE Crew crew() const { return {thread_index() & int(lanes - 1), int(lanes)}; }
+  DEVICE int node(const Place& at, int threads) const {
+    return (at.band * threads + thread_index()) >> highest_bit(lanes);
+  }
+};
+
+template <typename R>
+struct Deflate {
+  static constexpr int threads = 64, min_blocks = 1;
+  using Args = Level<R>;
+  struct Shared {
+    Pole<R> poles[threads];
+  };
+
+  MEMBER void run(const Args& level, Shared& shared) {
+    const typename Args::Place at(level);
+    const Merge<R> merge = level.merge(at);
+    const int t = thread_index(), half = level.length / 2;
+    const View<R> upper = level.q.matrix(2 * Index(at.piece)), lower = upper.matrix(1);
+    for (int i = t; i < at.size; i += threads) {
+      merge.place(at.nodes, i, i < half ? upper.at(half - 1, i) : lower.at(0, i - half));
+    }
+    sync_block();  // publishes the sorted nodes
+    Deflation<R> deflation(at.nodes, merge.rho, merge.unit);
+    Pole<R> coming = t < at.size ? at.nodes.pole[t] : Pole<R>{0, 0};
+    for (int first = 0; first < at.size; first += threads) {
+      shared.poles[t] = coming;
+      if (first + threads + t < at.size) coming = at.nodes.pole[first + threads + t];
+      sync_block();  // publishes these nodes
+      if (t == 0) {
+        const int count = covered(at.size - first, threads);
+#pragma unroll 2
+        for (int k = 0; k < count; ++k) deflation.take(first + k, shared.poles[k]);
+      }
+      sync_block();  // frees them
+    }
+    if (t == 0) deflation.close();
+  }
+};
+
+template <typename R>
+struct Roots {
+  static constexpr int threads = 64, min_blocks = 1;
+  using Args = Level<R>;
+  struct Shared {};
+
+  MEMBER void run(const Args& level, Shared&) {
+    const typename Args::Place at(level);
+    if (!find_root(at.nodes, level.merge(at), level.node(at, threads), level.crew())) {
+      level.unit.matrix(at.b).at(0, 0) = not_a_number<R>();
+    }
+  }
+};
+
+template <typename R>
+struct Settle {
+  static constexpr int threads = 64, min_blocks = 1;
+  using Args = Level<R>;
+  struct Shared {};
+
+  MEMBER void run(const Args& level, Shared&) {
+    const typename Args::Place at(level);
+    settle(at.nodes, at.size, level.node(at, threads), level.crew(), level.values(at));
+  }
+};
+
+// Writes U, one thread per column. Its padding is left out if there is but one piece.
+template <typename R>
+struct Vectors {
+  static constexpr int threads = 64, min_blocks = 1;
+  using Args = Level<R>;
+  struct Link {
+    R pole, z;
+    Turn<R> turn;
+  };
+  struct Shared {
+    Link links[threads];
+  };
+
+  // Calls f(first, count) for runs of nodes that lie in shared memory, from the last run on.
+  template <typename F>
+  MEMBER void each_run(const Nodes<R>& nodes, int size, Shared& shared, F&& f) {
+    const auto fetch = [&](int first) {
+      const int j = first + thread_index();
+      return j >= 0 && j < size ? Link{nodes.pole[j].at, nodes.z[j], nodes.turn[j]} : Link{};
+    };
+    int first = (size - 1) / threads * threads;
+    for (Link coming = fetch(first); first >= 0; first -= threads) {
+      shared.links[thread_index()] = coming;
+      coming = fetch(first - threads);
+      sync_block();  // publishes this run
+      f(first, covered(size - first, threads));
+      sync_block();  // frees it
+    }
+  }
+
+  MEMBER void run(const Args& level, Shared& shared) {
+    const typename Args::Place at(level);
+    const int j = at.band * threads + thread_index();
+    const int side = level.pieces > 1 ? level.length : at.size;
+    const View<R> column = level.u.matrix(at.piece).from(0, j);
+    if (j < side) {
+      for (int i = j < at.size ? at.size : 0; i < side; ++i) column.at(i, 0) = 0;
+    }
+    if (at.band * threads >= at.size) return;
+    Vector<R> vector(at.nodes, at.nodes.order[lesser(j, at.size - 1)]);
+    R squares = 0, lost = 0;  // small terms would vanish beside the root's own
+    each_run(at.nodes, at.size, shared, [&](int, int count) {
+      for (int first = 0; first < count; first += 8) {
+        R sum = lost;
+#pragma unroll
+        for (int k = first; k < first + 8; ++k) {
+          const R x = vector.raw(shared.links[k].pole, shared.links[k].z);
+          sum = k < count ? fma(x, x, sum) : sum;
+        }
+        const R total = squares + sum;
+        lost = sum - (total - squares), squares = total;
+      }
+    });
+    vector.normalise(squares);
+    each_run(at.nodes, at.size, shared, [&](int first, int count) {
+#pragma unroll 4
+      for (int k = count - 1; k >= 0; --k) {
+        const Link link = shared.links[k];
+        const R x = vector.next(first + k, link.pole, link.z, link.turn);
+        write_if(j < at.size, &column.at(link.turn.row, 0), x);
+      }
+    });
+  }
+};

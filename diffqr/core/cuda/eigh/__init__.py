@@ -1,0 +1,1 @@
+"""Hermitian eigenproblems on CUDA."""

@@ -1,0 +1,77 @@
+"""eigh and eigvalsh: by Jacobi's method in one thread, or through the tridiagonal form."""
+
+from collections.abc import Iterator
+
+from diffqr.core.cuda import maps
+from diffqr.core.cuda.blas import gemm
+from diffqr.core.cuda.eigh import tridiagonal
+from diffqr.core.cuda.eigh.reduction import Tridiagonal, tridiagonalise
+from diffqr.core.cuda.qr import reflectors
+from diffqr.core.cuda.qr.steps import householder
+from diffqr.core.runtime._kernel import ITEM_SIZE, REAL_PART, Kernel, instance
+from diffqr.core.runtime._program import Program, ceil_div
+from diffqr.core.runtime._target import Limits
+from diffqr.core.runtime._view import View
+
+# The sizes for which a thread's registers hold a matrix and its vectors.
+_JACOBI = {"float32": (3, 4, 6, 8), "float64": (3, 4, 6, 8), "complex64": (3, 4, 6)}
+_JACOBI["complex128"] = 3, 4
+_WORKSPACE = 3  # times the input: the reflectors, U, and the vectors that U multiplies
+
+
+def _jacobi_kernel(dtype: str, size: int) -> Kernel:
+    shared = 32 * (
+        (size**2 | 1) * ITEM_SIZE[dtype] + (size | 1) * ITEM_SIZE[REAL_PART.get(dtype, dtype)]
+    )
+    return Kernel("eigh/jacobi.cuh", instance("Jacobi", dtype, size), 32, shared, teams=32)
+
+
+def _finish_kernel(dtype: str) -> Kernel:
+    return Kernel("eigh/ends.cuh", instance("Finish", dtype), 256, 256 * 12)
+
+
+def jacobi_kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
+    return (_jacobi_kernel(dtype, size) for size in _JACOBI[dtype])
+
+
+def finish_kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
+    yield _finish_kernel(dtype)
+
+
+def eigh(
+    program: Program, x: View, w: View, v: View | None = None, *, upper: bool, **_: object
+) -> None:
+    """Without `v`, this is eigvalsh."""
+    n = x.rows
+    if n == 0:
+        return
+    if size := next((size for size in _JACOBI[program.dtype] if size >= n), None):
+        kernel = _jacobi_kernel(program.dtype, size)
+        blocks = ceil_div(program.batch, kernel.teams)
+        return program.launch(kernel, blocks, x if upper else x.H, w, v, program.batch, n)
+    program.workspace_share = _WORKSPACE
+    t = Tridiagonal(*(program.scratch(1, size, program.real) for size in (n, n, 1)))
+    tau = v and program.scratch(1, n)
+    h = tridiagonalise(program, x.conj() if upper else x.T, t, tau)
+    if not (v and h and tau):
+        return tridiagonal.values(program, t, w)
+    on_chip = householder.fits(program, n, n)
+    z = program.scratch(n, n) if on_chip else v
+    if program.dtype in REAL_PART:
+        maps.copy(program, z, None)
+    tridiagonal.vectors(program, t, w, _real_part(program, z))
+    if on_chip:
+        q = program.scratch(n, n)
+        reflectors.householder_product(program, h, tau, q)
+        gemm.multiply(program, v, q, z)
+    else:
+        reflectors.apply_packed(program, h, tau, v, adjoint=False, panels=2)
+    bands = ceil_div(n, 32)
+    program.launch(_finish_kernel(program.dtype), program.batch * bands, t.unit, w, v, n, bands)
+
+
+def _real_part(program: Program, x: View) -> View:
+    if program.dtype not in REAL_PART:
+        return x
+    doubled = ("offset", "batch_stride", "row_stride", "column_stride")
+    return x.replace(dtype=program.real, **{name: 2 * getattr(x, name) for name in doubled})
