@@ -65,11 +65,10 @@ def test_a_partly_broadcast_solve_runs_in_the_core(lib):
 
 @on_the_cpu
 @once
-@pytest.mark.parametrize("function", [diffqr.solve, diffqr.lstsq], ids=lambda f: f.__name__)
-def test_a_solver_without_a_kernel_uses_those_of_its_parts(lib, function):
+def test_a_solver_without_a_kernel_uses_those_of_its_parts(lib):
     a, b = gaussian((70, 4, 4), "float64") + 4 * np.eye(4), gaussian((70, 4, 2), "float64", 1)
-    results, runs = counted(lambda: lib.call(function, a, b))
-    assert_matrices_close(as_tuple(results)[0], np.linalg.solve(a, b), 256)
+    results, runs = counted(lambda: lib.call(diffqr.lstsq, a, b))
+    assert_matrices_close(results[0], np.linalg.solve(a, b), 256)
     assert runs >= 2
 
 

@@ -167,6 +167,17 @@ DIFFQR_ROUTINE void substitute(const Matrix<N> t, Part part, Diagonal diagonal, 
                                Prefetch<N>& prefetch) {
   const Matrix<N> by_rows = b.transposed();
   const Index n = t.rows, l = b.columns;
+  if (l == 1) {  // by columns of T, in which the subtractions do not wait for each other
+    for (Index known = 0; known < n; ++known) {
+      const Index j = part == Part::lower ? known : n - 1 - known;
+      const N x = diagonal == Diagonal::unit ? b(j, 0) : b(j, 0) / Divisor<N>(t(j, j));
+      const Index first = part == Part::lower ? j + 1 : 0;
+      prefetch.advance();
+      b(j, 0) = x;
+      for (Index i = first; i < first + n - 1 - known; ++i) b(i, 0) = b(i, 0) - t(i, j) * x;
+    }
+    return;
+  }
   for (Index known = 0; known < n; ++known) {
     const Index i = part == Part::lower ? known : n - 1 - known;
     const Index first = part == Part::lower ? 0 : i + 1;
