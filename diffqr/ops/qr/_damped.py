@@ -3,6 +3,10 @@
 At deficient rank, a rounding error e in A would add e |b| / damp^2 to the solution. So the system
 is first turned by a constant unitary matrix, which changes neither its solution nor a derivative
 of that, until the null space is a set of columns or rows. Their values are made exact zeros.
+
+That changes A by up to `rtol`, which is more than rounding does. It gains nothing once the damping
+nears the least live singular value, whose own rounding then adds as much. So such a system, as
+from an ill-posed problem whose values fall steadily into the noise, is left as it is.
 """
 
 from diffqr.ops._matrices import adjoint, identity, is_complex, is_empty, zeros
@@ -11,11 +15,19 @@ from diffqr.ops._sharing import apply_broadcast, common_batch, stretch
 from diffqr.ops._spec import Array, Arrays, Options
 from diffqr.ops.blas._matmul import MATMUL
 from diffqr.ops.qr._lstsq import LSTSQ
-from diffqr.ops.qr._rank import NULL_SPACE, leading_mask, limits_for
+from diffqr.ops.qr._null import NULL_SPACE
+from diffqr.ops.qr._rank import leading_mask, limits_for
+
+_NEAR = 1 / 8  # of the gap. There, leaving the noise costs about what removing it can.
 
 
 def _product(scope: Scope, a: Array, b: Array, adjoint_a: bool = False) -> Array:
     return apply_broadcast(scope, MATMUL, (a, b), (adjoint_a, False))[0]
+
+
+def _unit(scope: Scope, n: int, like: Array) -> Array:
+    """The identity, with as many axes as `like`."""
+    return identity(scope, n, n, like)[(*[None] * (like.ndim - 2), ...)]
 
 
 def _cleared(scope: Scope, x: Array, mask: Array) -> Array:
@@ -47,10 +59,11 @@ def _solve_at_any_rank(
     xp, wide, rtol = scope.xp, a.shape[-2] < a.shape[-1], options[0]
     tall = scope.library.stop_gradient(a)
     tall = adjoint(xp, tall) if wide else tall
-    z, rank = scope.apply(NULL_SPACE, (tall,), (rtol,))
-    null = ~leading_mask(scope, rank, z)
+    z, rank, sizes, gap = scope.apply(NULL_SPACE, (tall,), (rtol,))
+    left = (gap > 0) & (xp.abs(damp) >= gap * _NEAR)
+    null = ~(leading_mask(scope, rank, z) | left)
+    z = xp.where(left, _unit(scope, z.shape[-1], z), z)
     # A damping that is negligible beside the columns that cancel does not raise the rank.
-    sizes = xp.sum(xp.max(xp.abs(tall), axis=-2)[..., None] * xp.abs(z), axis=-2, keepdims=True)
     ridge = xp.where(null & (xp.abs(damp) <= limits_for(scope, a, rtol)[0] * sizes), 0.0, ridge)
     null_rows = xp.matrix_transpose(null)
     if wide:
@@ -65,9 +78,8 @@ def damped_lstsq(scope: Scope, a: Array, b: Array, damp: Array, options: Options
 
     `damp` is a number or a stack of 1 x 1 matrices. All arrays have equally many axes.
     """
-    xp, k, batch_axes = scope.xp, min(a.shape[-2:]), (*[None] * (a.ndim - 2), ...)
-    damp = identity(scope, 1, 1, a)[batch_axes] * damp
-    ridge = identity(scope, k, k, a)[batch_axes] * damp
+    xp, damp = scope.xp, _unit(scope, 1, a) * damp
+    ridge = _unit(scope, min(a.shape[-2:]), a) * damp
     solve = _solve if options[1] or is_empty(a) else _solve_at_any_rank
     x, rank = solve(scope, a, b, damp, ridge, options)
     misses = _product(scope, a, x) - b

@@ -11,10 +11,9 @@ does not have.
 
 from typing import NamedTuple
 
-from diffqr.ops._matrices import adjoint, column_scales, identity, pad_columns, take_columns, zeros
-from diffqr.ops._op import Op
+from diffqr.ops._matrices import adjoint, column_scales, identity, pad_columns, take_columns
 from diffqr.ops._scope import Scope
-from diffqr.ops._spec import Array, Arrays, Spec
+from diffqr.ops._spec import Array, Arrays
 from diffqr.ops.blas._triangular import solve_triangular
 from diffqr.ops.qr._dead import threshold
 from diffqr.ops.qr._op import QR, QR_R_TREE
@@ -26,7 +25,7 @@ UNMASKED = "reduced", False, *EXACT_ZEROS
 """QR's options where the rank is decided here, and not again by its derivative."""
 
 _UNBLOCKED = 32  # pivots up to which no LAPACK uses block reflectors
-_WEIGHTS = 1021  # a prime: the period of the weights of `_uneven`
+_WEIGHTS = 1021  # a prime: the period of the weights of `reveal_uneven`
 
 
 class Revealed(NamedTuple):
@@ -59,13 +58,14 @@ def reveal(scope: Scope, a: Array) -> Revealed:
     return Revealed(q, r, order, norms * scales)
 
 
-def _count(scope: Scope, factors: Revealed, rtol: float) -> Array:
+def count_live(scope: Scope, factors: Revealed, rtol: float) -> Array:
+    """How many pivots exceed `rtol` times the first."""
     xp, dtype = scope.xp, factors.order.dtype
     pivots = xp.abs(xp.linalg.diagonal(factors.r))
     return xp.sum(xp.astype(~(pivots <= rtol * pivots[..., :1]), dtype), axis=-1, dtype=dtype)
 
 
-def _uneven(scope: Scope, a: Array) -> Revealed:
+def reveal_uneven(scope: Scope, a: Array) -> Revealed:
     """`reveal` for a matrix with the null space of `a`, and no long runs of equal terms."""
     xp, (m, n) = scope.xp, a.shape[-2:]
     places = xp.arange(m, device=scope.library.device(a)) % _WEIGHTS
@@ -83,14 +83,15 @@ def find_rank(scope: Scope, a: Array, factors: Revealed, rtol: float | None) -> 
     """
     xp, library = scope.xp, scope.library
     limit = limits_for(scope, a, rtol)[0]
-    rank = _count(scope, factors, limit)
+    rank = count_live(scope, factors, limit)
     if min(a.shape[-2:]) <= _UNBLOCKED:
         return rank
     noise = min(a.shape[-2], leaf_height(a)) * float(xp.finfo(a.dtype).eps)
-    sure = _count(scope, factors, noise) >= rank
+    sure = count_live(scope, factors, noise) >= rank
 
     def checked() -> Arrays:
-        return (xp.where(sure, rank, xp.minimum(rank, _count(scope, _uneven(scope, a), limit))),)
+        again = count_live(scope, reveal_uneven(scope, a), limit)
+        return (xp.where(sure, rank, xp.minimum(rank, again)),)
 
     if library.uses_lapack(a) and xp.all(sure):
         return rank
@@ -125,31 +126,3 @@ def unpermute_rows(scope: Scope, x: Array, order: Array) -> Array:
     """``P x``."""
     xp = scope.xp
     return xp.matrix_transpose(take_columns(xp, xp.matrix_transpose(x), xp.argsort(order, axis=-1)))
-
-
-def _null_space(scope: Scope, a: Array, rtol: float | None) -> Arrays:
-    xp, n, scales = scope.xp, a.shape[-1], column_scales(scope.xp, a)
-    a = a * (1 / scales)
-    factors = _uneven(scope, a * xp.matrix_transpose(1 / column_scales(xp, xp.matrix_transpose(a))))
-    factors = factors._replace(norms=factors.norms * scales)
-    rank = _count(scope, factors, limits_for(scope, a, rtol)[1])
-    if scope.library.uses_lapack(a) and xp.all(rank == n):
-        return zeros(scope, factors.r.shape, a) + identity(scope, n, n, a), rank
-    live = leading_mask(scope, rank, a)
-    z = row_space(scope, factors, live, factors.r[..., :0], rtol)[0]
-    z = unpermute_rows(scope, z, factors.order)
-    return xp.where(live[..., -1:], identity(scope, n, n, a), z), rank
-
-
-# For a constant matrix that is not empty: a unitary Z whose columns from `rank` on span the null
-# space, or the identity if there is none. Only rounding counts as zero, and no row or column counts
-# for less because its units are small.
-NULL_SPACE = Op(
-    name="null_space",
-    inputs=(Spec("a", "mn"),),
-    outputs=(Spec("z", "nn"), Spec("rank", "", "index")),
-    options={"rtol": float | None},
-    requires=("m >= n", lambda m, n, **_: m >= n),
-    portable=_null_space,
-    composite=True,
-)

@@ -37,6 +37,30 @@ def test_no_damping_turns_rounding_into_a_solution(lib, shape, dtype):
         assert_close(x[i, j], ridge(a[j], b, float(damps[i]), ranks[j]), eps=1024)
 
 
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.libraries(*EAGER)
+def test_an_ill_posed_problem_keeps_its_smallest_values(lib, wide):
+    """Taking them for noise would cost ten times what rounding does, and gain nothing."""
+    widths = np.linspace(1, 2, 16)[:, None, None]
+    a = np.exp(-widths * (np.linspace(0, 1, 20)[:, None] - np.linspace(0, 1, 16)) ** 2)
+    a = (a.mT if wide else a).astype("float32")
+    b, damp = gaussian((a.shape[1], 1), "float32"), 2.0**-7
+    exact = np.stack([ridge(x, b, damp, 16) for x in a])
+
+    def error(**options):
+        return np.linalg.norm(lib.call(diffqr.lstsq, a, b, damp=damp, **options)[0] - exact)
+
+    assert error() <= 2 * error(rtol=0)
+
+
+@pytest.mark.parametrize("scale", [1e-22, 1, 1e19])
+@pytest.mark.libraries(*EAGER)
+def test_a_dependence_is_found_at_any_scale_and_among_many_equal_rows(lib, scale):
+    a = (np.tile([[1, 2, 3], [2, -1, 1]], (300, 1)) * 2.0 ** round(np.log2(scale))).astype("f4")
+    b, damp = gaussian((600, 1), "float32"), 1e-3 * scale
+    assert_close(lib.call(diffqr.lstsq, a, b, damp=damp)[0], ridge(a, b, damp, 2), eps=1024)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.libraries(*EAGER)
 def test_damping_takes_no_small_unit_for_a_dependence(lib, transposed):
