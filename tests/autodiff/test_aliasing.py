@@ -32,6 +32,18 @@ def assert_as_plain(lib, f, a=X):
     return lib.to_numpy(g)
 
 
+@with_methods
+def test_the_parts_of_a_complex_array_can_be_assigned(lib):
+    def f(xp, x):
+        z = x * (1 + 2j)
+        z.imag *= x
+        z.real = x[0]
+        z.real += z.imag
+        return xp.sum(xp.abs(z))
+
+    assert_as_plain(lib, f)
+
+
 @on_the_tape
 def test_an_array_without_axes_stays_mutable(lib):
     def f(xp, x):

@@ -76,6 +76,17 @@ def _piecewise(name: str) -> Function:
     return _method(name, formula)
 
 
+def _part(name: str) -> property:
+    """The real or the imaginary part. ``z.real += y`` ends by assigning to it."""
+
+    def assign(self: Any, value: Any) -> None:
+        if self.is_scalar or (name == "imag" and not is_complex(self)):
+            raise TypeError(f"{name}: a scalar, or the imaginary part of a real array, is fixed.")
+        getattr(self, name)[...] = value
+
+    return property(forwarded(name), assign)
+
+
 class Methods:
     """A base of the tape's arrays."""
 
@@ -87,7 +98,7 @@ class Methods:
     sum, mean, prod = forwarded("sum"), forwarded("mean"), forwarded("prod")
     max, min, std, var = forwarded("max"), forwarded("min"), _spread("std"), _spread("var")
     astype, clip = forwarded("astype"), forwarded("clip")
-    real, imag = property(forwarded("real")), property(forwarded("imag"))
+    real, imag = _part("real"), _part("imag")
 
     ravel = _method("ravel", VIEWING["ravel"], always=True)
     diagonal = _method("diagonal", VIEWING["diagonal"], always=True)
