@@ -71,6 +71,19 @@ def test_a_step_on_a_part_makes_no_copy_of_the_whole(f, order):
     assert 0 < whole_copies(12) <= whole_copies(3) + x.nbytes
 
 
+@pytest.mark.parametrize("f", [lambda w, b: w @ b, lambda w, b: b.mT @ w, xp.linalg.solve])
+def test_a_matrix_that_a_batch_shares_gets_one_cotangent(f):
+    w, b = gaussian((40, 40)), gaussian((200, 40, 1))
+    gradient = diffqr.grad(lambda w: f(w, b).sum())
+    gradient(w)
+    tracemalloc.start()
+    try:
+        gradient(w)
+        assert tracemalloc.get_traced_memory()[1] < 10 * b.nbytes
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_loop_that_reads_one_plain_array_keeps_one_copy():
     w = gaussian((64, 64)) / 8
 

@@ -178,3 +178,34 @@ def test_the_determinant_has_its_gradient_at_a_singular_matrix():
 def test_kinks_and_ties_get_the_usual_subgradients(f, x, expected):
     xp = diffqr.array_namespace()
     np.testing.assert_array_equal(diffqr.grad(lambda x: f(xp, x))(np.array(x)), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("matmul", (3, 1, 2, 4), (2, 1, 5, 4, 3)),
+        ("matmul", (4,), (2, 3, 4, 2)),
+        ("matmul", (2, 3, 2, 4), (4,)),
+        ("matmul", (2, 4), (0, 4, 3)),
+        ("solve", (3, 1, 4, 4), (2, 1, 5, 4, 2)),
+    ],
+)
+@pytest.mark.libraries("numpy", "strict", "cupy")
+@pytest.mark.routes("portable")
+def test_shared_operands_get_the_sum_of_their_cotangents(lib, name, first, second):
+    a, b = gaussian(first, "complex128"), gaussian(second, "complex128", 1)
+    da, db = gaussian(first, "complex128", 2), gaussian(second, "complex128", 3)
+    w = gaussian(getattr(np.linalg, name)(a, b).shape, "complex128", 4)
+
+    def loss(a, b, w):
+        xp = diffqr.array_namespace(a)
+        return xp.sum(xp.real(getattr(xp.linalg, name)(a, b) * w))
+
+    found = inner(lib.call(diffqr.grad(loss, (0, 1)), a, b, w), (da, db))
+    assert found == pytest.approx(slope(lambda t: loss(a + t * da, b + t * db, w)), rel=1e-8)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_the_magnitude_of_a_subnormal_complex_number_has_its_direction_for_a_gradient(dtype):
+    x = np.array([3 + 4j, -1j, 0], dtype) * np.finfo(dtype).smallest_subnormal
+    assert_close(diffqr.grad(lambda x: abs(x).sum())(x), np.array([0.6 + 0.8j, -1j, 0]))

@@ -25,6 +25,27 @@ _MATMUL, _CHOLESKY, _SOLVE, _INV, _DET, _SLOGDET = map(
 )
 
 
+def _folded(xp: Any, like: Any, g: Array, other: Array, axis: int) -> Arrays:
+    """Both stacks, with the batch axes that share the operand `like` merged into a matrix axis.
+
+    A product over that axis then sums the operand's cotangents, and never holds them all.
+    """
+    own = ((1,) * g.ndim + tuple(like.shape))[-g.ndim :]
+    shared = [i for i in range(g.ndim - 2) if own[i] != g.shape[i]]
+    if not shared:
+        return g, other
+    kept, axis = [i for i in range(g.ndim) if i not in shared], g.ndim + axis
+    order = (*[i for i in kept if i < axis], *shared, *[i for i in kept if i >= axis])
+
+    def fold(x: Array) -> Array:
+        x = xp.reshape(x, (1,) * (g.ndim - x.ndim) + x.shape)
+        shape = [1 if i in shared else size for i, size in enumerate(x.shape)]
+        shape[axis] *= math.prod([x.shape[i] for i in shared])
+        return xp.reshape(xp.permute_dims(x, order), tuple(shape))
+
+    return fold(g), fold(other)
+
+
 def _matmul_left(xp: Any, g: Array, like: Any, y: Array, /) -> Array:
     if g.ndim == 0:  # an inner product only scales
         return g * conj(xp, y)
@@ -32,6 +53,7 @@ def _matmul_left(xp: Any, g: Array, like: Any, y: Array, /) -> Array:
         g, y = g[..., None], y[:, None]
     if is_row := len(like.shape) == 1:
         g = g[..., None, :]
+    g, y = _folded(xp, like, g, y, -1)
     x_bar = _MATMUL(operators(xp), (None, y), (g,), (True, False), False, False)[0]
     return x_bar[..., 0, :] if is_row else x_bar
 
@@ -43,6 +65,7 @@ def _matmul_right(xp: Any, g: Array, like: Any, x: Array, /) -> Array:
         g = g[..., None]
     if x.ndim == 1:
         g, x = g[..., None, :], x[None, :]
+    g, x = _folded(xp, like, g, x, -2)
     y_bar = _MATMUL(operators(xp), (x, None), (g,), (False, True), False, False)[1]
     return y_bar[..., 0] if is_column else y_bar
 
@@ -58,6 +81,7 @@ def _skew(xp: Any, x: Array) -> Array:
 def _solve_left(xp: Any, g: Array, x: Array, y: Array, out: Array, /) -> Array:
     if y.ndim == 1:
         g, out = g[..., None], out[..., None]
+    g, out = _folded(xp, x, g, out, -1)
     return _SOLVE(operators(xp), (x, None, None, out), (g,), (True,), False)[0]
 
 

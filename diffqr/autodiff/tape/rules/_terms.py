@@ -48,6 +48,10 @@ def quotient(xp: Any, x: Array, y: Array) -> Array:
 def sign(xp: Any, x: Array) -> Array:
     """``x / |x|``, and zero at zero. On CuPy, the namespace's own would wait for the device."""
     if is_complex(x):
+        # A complex division takes the divisor's reciprocal, which overflows if it is subnormal.
+        info = xp.finfo(x.dtype)
+        tiny = xp.astype(xp.abs(x) < float(info.smallest_normal), info.dtype)
+        x = x * (1 + tiny / float(info.eps))
         return quotient(xp, x, xp.abs(x))
     return xp.astype(x > 0, x.dtype) - xp.astype(x < 0, x.dtype)
 
