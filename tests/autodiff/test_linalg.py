@@ -31,7 +31,7 @@ def test_a_matrix_that_is_not_finite_spoils_its_own_gradient_alone(lib, name, en
     a = np.stack([np.ones((4, 4)), SYMMETRIC])
     a[0, 0, 0] = entry
     try:
-        getattr(lib.xp.linalg, name)(lib.asarray(a))
+        getattr(diffqr.array_namespace(lib.asarray(a)).linalg, name)(lib.asarray(a))
     except np.linalg.LinAlgError:  # the library's own exception stays
         with pytest.raises(np.linalg.LinAlgError):
             gradient_of(name, lib.asarray(a))

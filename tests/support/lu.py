@@ -77,7 +77,8 @@ def growing(n, dtype):
 def assert_backward_stable(a, x, b, eps):
     """Each x solves a system whose columns are within that many roundings of those of `a`."""
     bound = np.abs(widen(a)).max(axis=-2, keepdims=True) @ np.abs(widen(x))
-    residual = np.abs(widen(a) @ x - b).max(axis=-2, keepdims=True)
+    higher = np.result_type(a, np.longdouble if np.finfo(x.dtype).bits == 64 else np.float64)
+    residual = np.abs(a.astype(higher) @ x - b).max(axis=-2, keepdims=True)
     assert np.all(residual <= eps * np.finfo(x.dtype).eps * bound), (residual / bound).max()
 
 
