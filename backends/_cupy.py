@@ -8,12 +8,15 @@ from typing import Any
 
 import array_api_compat.cupy as xp
 import cupy
+from numpy.linalg import LinAlgError
 
 from diffqr.backends._ndarray import NdarrayBackend, shared_routines
 from diffqr.ops import Array, Arrays, Op, Options, Scope
+from diffqr.ops.eigh._routines import from_linalg, nan_on_failure
 
 _PLATFORM = "rocm" if cupy.cuda.runtime.is_hip else "cuda"
 _ALWAYS_QUIET = nullcontext()
+_MOST_JACOBI = 512  # rows; a stack goes to Jacobi's method, and one matrix to divide and conquer
 _TF32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")
 
 # The default stream argument records an event, which breaks graph capture.
@@ -52,6 +55,19 @@ def _cholesky(x: Array) -> Array:
     return cupy.where((miss <= sizes * cupy.finfo(x.dtype).eps ** 0.5)[..., None], c, cupy.nan)
 
 
+def _eigh(x: Array, vectors: bool) -> Arrays:
+    from cupyx import errstate
+
+    def solve(stack: Array) -> Arrays:
+        if len(stack) > 1 and x.shape[-1] <= _MOST_JACOBI:
+            return from_linalg(cupy.linalg, stack, vectors)
+        results = [from_linalg(cupy.linalg, matrix, vectors) for matrix in stack]
+        return tuple(map(cupy.stack, zip(*results, strict=True)))
+
+    with errstate(linalg="raise"):  # by default, an iteration that fails goes unnoticed
+        return nan_on_failure(xp, solve, LinAlgError, x)
+
+
 def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
     from cupyx.scipy.linalg import solve_triangular  # slow to import; the core does without it
 
@@ -62,6 +78,7 @@ class CupyBackend(NdarrayBackend):
     module = cupy
     routines = shared_routines(cupy) | {
         "cholesky": _cholesky,
+        "eigh": _eigh,
         "matmul": _matmul,
         "solve_triangular": _solve_triangular,
     }

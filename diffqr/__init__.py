@@ -7,9 +7,11 @@ import sys
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from diffqr.autodiff import array_namespace, grad, jacobian, jvp, stop_gradient, value_and_grad, vjp
+from diffqr.autodiff._spectral import hermitian_function
 from diffqr.frontend._config import register, show_config, use_core
 from diffqr.frontend._exchange import from_dlpack
 from diffqr.frontend.cholesky._cholesky import cholesky, cholesky_solve
+from diffqr.frontend.eigh._eigh import EighResult, eigh, eigvalsh
 from diffqr.frontend.einsum._einsum import einsum
 from diffqr.frontend.lu._determinants import SlogdetResult, det, slogdet
 from diffqr.frontend.lu._factor import LUResult, lu_factor, lu_solve
@@ -36,6 +38,7 @@ from diffqr.ops.qr import _format1 as _qr_format1  # noqa: F401
 __all__ = [
     "Adjoint",
     "Diagonal",
+    "EighResult",
     "GeqrfResult",
     "LQResult",
     "LUResult",
@@ -54,10 +57,13 @@ __all__ = [
     "cholesky",
     "cholesky_solve",
     "det",
+    "eigh",
+    "eigvalsh",
     "einsum",
     "from_dlpack",
     "geqrf",
     "grad",
+    "hermitian_function",
     "householder_product",
     "inv",
     "jacobian",

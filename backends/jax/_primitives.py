@@ -272,7 +272,7 @@ def _jvp_by_formula(operands: Arrays, tangents: Arrays, *, step: Step) -> Any:
 
 def _value_jvp(operands: Arrays, tangents: Arrays, *, step: Value) -> Any:
     op = step.op
-    live = tuple(spec.differentiable for spec in pick(step.present, op.inputs))
+    live = tuple(spec.differentiable and not spec.implied for spec in pick(step.present, op.inputs))
     tangents = merge(live, pick(live, tangents), _zeros(operands))
     if not any(nonzero := _nonzero(tangents)):
         outputs = step.bind(*operands)

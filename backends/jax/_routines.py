@@ -27,6 +27,11 @@ def _cholesky(x: Array) -> Array:
     return jax.lax.linalg.cholesky(x, symmetrize_input=False)
 
 
+def _eigh(x: Array, vectors: bool) -> Arrays:
+    v, w = jax.lax.linalg.eigh(x, symmetrize_input=False)
+    return (v, w) if vectors else (w,)
+
+
 def _getrf(x: Array) -> Arrays:
     lu, _, order = jax.lax.linalg.lu(x)
     return lu, order.astype(int)
@@ -40,6 +45,7 @@ def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> A
 
 ROUTINES: dict[str, Callable[..., Any]] = {
     "cholesky": _cholesky,
+    "eigh": _eigh,
     "geqrf": _geqrf,
     "getrf": _getrf,
     "matmul": _matmul,

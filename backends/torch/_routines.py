@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from diffqr.ops import Arrays
+from diffqr.ops.eigh._routines import from_linalg, nan_on_failure
 from diffqr.ops.lu._permutations import order_of_swaps
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _MOST_BATCHED = 64 * 64  # entries of a matrix in LU; the fault begins at 151 x 151
+_MOST_SPECTRA = 2048  # in one call of cuSOLVER, which takes 265 KB for each and fails on 65,536
 _MATMUL_SETTINGS: dict[str, Any] = {
     "cuda": torch.backends.cuda.matmul,
     "cpu": torch.backends.mkldnn.matmul,  # type: ignore[attr-defined]
@@ -66,6 +68,22 @@ def _cholesky(x: Tensor) -> Tensor:
     return c.to(x.dtype).masked_fill(info[..., None, None] != 0, torch.nan)
 
 
+def _eigh(x: Tensor, vectors: bool) -> Arrays:
+    def in_dtype(stack: Tensor, dtype: torch.dtype) -> Arrays:
+        ys = _linalg(lambda a: from_linalg(torch.linalg, a, vectors), stack.to(dtype))
+        return (*[v.to(x.dtype) for v in ys[:-1]], ys[-1].to(x.dtype.to_real()))
+
+    def solve(stack: Tensor) -> Arrays:
+        if not stack.is_cpu and len(stack) > _MOST_SPECTRA:
+            return tuple(map(torch.cat, zip(*map(solve, stack.split(_MOST_SPECTRA)), strict=True)))
+        try:
+            return in_dtype(stack, _exact_dtype(x))
+        except torch.linalg.LinAlgError:  # single precision may fail on many equal values
+            return in_dtype(stack, _WIDER.get(x.dtype, x.dtype))
+
+    return nan_on_failure(torch, solve, torch.linalg.LinAlgError, x)
+
+
 def _getrf(x: Tensor) -> Arrays:
     (m, n), wide = x.shape[-2:], x.to(_exact_dtype(x))
     if not x.is_cpu:
@@ -97,6 +115,7 @@ def _solve_from_right(t: Tensor, b: Tensor, upper: bool, unit_diagonal: bool) ->
 
 ROUTINES: dict[str, Callable[..., Any]] = {
     "cholesky": _cholesky,
+    "eigh": _eigh,
     "geqrf": _geqrf,
     "getrf": _getrf,
     "matmul": _matmul,

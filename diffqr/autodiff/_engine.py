@@ -65,6 +65,21 @@ class Engine(ABC):
         )
         return loss, pullback((self.seed(loss),))[0]
 
+    @abstractmethod
+    def may_vary(self, x: Array) -> bool:
+        """False if no derivative can be taken through `x`."""
+
+    def slopes(self, f: Unary, x: Array) -> Array:
+        """The derivative of an elementwise function at a real `x`, itself differentiable."""
+        (y,), pullback, _ = self.vjp(lambda z: ((f(z),), ()), (x,), once=False)
+        return self._by_parts(y, lambda g: pullback((g,))[0])
+
+    def _by_parts(self, y: Array, pullback: Unary) -> Array:
+        ones = self.xp.ones_like(y)
+        if not self.backend.dtype_name(y.dtype).startswith("complex"):
+            return pullback(ones)
+        return pullback(ones) + self.xp.astype(pullback(1j * ones), y.dtype) * 1j
+
     def seed(self, loss: Array) -> Array:
         """The cotangent from which the gradient of a scalar starts."""
         return self.xp.ones_like(loss)

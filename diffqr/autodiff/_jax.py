@@ -20,6 +20,9 @@ class JaxEngine(Engine):
     def private(self, x: Array, given: Any) -> Array:
         return x
 
+    def may_vary(self, x: Array) -> bool:
+        return isinstance(x, jax.core.Tracer)
+
     def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
         outputs, pullback, aux = jax.vjp(f, *primals, has_aux=True)
         # JAX's cotangents are the conjugates of ours.

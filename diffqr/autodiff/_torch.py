@@ -6,11 +6,14 @@ from typing import Any
 import array_api_compat.torch as compat
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from diffqr.autodiff import _creation
-from diffqr.autodiff._engine import Engine, Flat, Linear, Pullback
+from diffqr.autodiff._engine import Engine, Flat, Linear, Pullback, Unary
 from diffqr.autodiff._namespace import with_own_functions
+from diffqr.backends._registry import is_dtensor
 from diffqr.backends.torch import BACKEND
+from diffqr.backends.torch._internals import is_watched, may_have_tangent
 from diffqr.ops import Arrays
 
 
@@ -58,6 +61,11 @@ def _detached(x: Any) -> Any:
     return x.detach() if isinstance(x, Tensor) else x
 
 
+def _is_transformed(x: Tensor) -> bool:
+    """Whether anything but plain autograd may see `x`."""
+    return is_dynamo_compiling() or is_watched() or may_have_tangent(x)
+
+
 class _AsInReverse(torch.overrides.TorchFunctionMode):
     """Has forward mode stop at ``torch.no_grad``, as reverse mode does."""
 
@@ -71,6 +79,18 @@ class _AsInReverse(torch.overrides.TorchFunctionMode):
 class TorchEngine(Engine):
     def private(self, x: Tensor, given: Any) -> Tensor:
         return x.clone()
+
+    def may_vary(self, x: Tensor) -> bool:
+        return x.requires_grad or _is_transformed(x)
+
+    def slopes(self, f: Unary, x: Tensor) -> Tensor:
+        if not x.requires_grad or (_is_transformed(x) and not is_dtensor(x)):
+            return super().slopes(f, x)
+        # torch.func is slower, and takes neither a DTensor nor the hooks of a checkpoint.
+        if not (y := f(x)).requires_grad:
+            return torch.zeros_like(y)
+        options: Any = {"create_graph": True, "materialize_grads": True}
+        return self._by_parts(y, lambda g: torch.autograd.grad(y, x, g, **options)[0])
 
     def vjp(self, f: Flat, primals: Arrays, *, once: bool) -> tuple[Arrays, Pullback, Arrays]:
         outputs, pullback, aux = torch.func.vjp(f, *primals, has_aux=True)  # type: ignore[misc]

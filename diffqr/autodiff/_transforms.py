@@ -16,7 +16,8 @@ Function = Callable[..., Any]
 Argnums = int | Sequence[int]
 
 
-def _require_function(function: str, f: Any) -> None:
+def require_function(function: str, f: Any) -> None:
+    """Raise unless `f` can be called."""
     if not callable(f):
         raise TypeError(f"{function}: f must be a function, got {describe(f)}.")
 
@@ -55,7 +56,7 @@ def _as_loss(function: str, f: Function, x: Array, result: Any) -> Array:
 def _value_and_grad(
     function: str, f: Function, argnums: Argnums, has_aux: bool, like: Any
 ) -> Function:
-    _require_function(function, f)
+    require_function(function, f)
     has_aux = flag(function, "has_aux", has_aux)
     plain = type(argnums) is int and argnums == 0 and not has_aux and like is None
 
@@ -161,7 +162,7 @@ def vjp(f: Function, /, *primals: Any, has_aux: bool = False, like: Any = None) 
     >>> pullback(np.ones((10, 10)))
     (array(100.),)
     """
-    _require_function("vjp", f)
+    require_function("vjp", f)
     has_aux = flag("vjp", "has_aux", has_aux)
     call = Invocation("vjp", f, primals, {}, range(len(primals)), like=like, has_aux=has_aux)
     outputs, pull, aux = call.engine.vjp(call.flat, call.primals, once=False)
@@ -229,7 +230,7 @@ def jvp(
     >>> diffqr.jvp(lambda x: x**2, (np.array([1.0, 2.0]),), (np.ones(2),))
     (array([1., 4.]), array([2., 4.]))
     """
-    _require_function("jvp", f)
+    require_function("jvp", f)
     if not isinstance(primals, (tuple, list)):
         raise TypeError(f"jvp: primals must be a tuple of arguments, got {describe(primals)}.")
     call = Invocation("jvp", f, primals, {}, range(len(primals)), like=like)
@@ -266,7 +267,7 @@ def jacobian(f: Function, argnums: Argnums = 0, *, like: Any = None) -> Function
     array([[2., 0.],
            [3., 1.]])
     """
-    _require_function("jacobian", f)
+    require_function("jacobian", f)
 
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         positions = _positions("jacobian", argnums, len(args))

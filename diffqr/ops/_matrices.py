@@ -22,6 +22,11 @@ def adjoint(xp: Any, x: Array) -> Array:
     return xp.conj(x) if is_complex(xp, x) else x
 
 
+def hermitian_part(xp: Any, x: Array) -> Array:
+    """``(x + x^H) / 2``."""
+    return (x + adjoint(xp, x)) / 2
+
+
 def zeros(scope: Scope, shape: Shape, like: Array) -> Array:
     """Zeros with the dtype and device of `like`."""
     return scope.xp.zeros(shape, dtype=like.dtype, device=scope.library.device(like))

@@ -24,6 +24,9 @@ class Spec:
         Its dtype: the call's working one, the real part of that, or the library's for indices.
     constant
         Whether it has no derivative, although it is floating.
+    implied
+        Whether the rules ignore the input's tangent, since those of the others account for it. They
+        read its value, so higher derivatives do pass through it.
     optional
         Whether the input may be None.
     vector
@@ -36,6 +39,7 @@ class Spec:
     constant: bool = False
     optional: bool = False
     vector: str = ""
+    implied: bool = False
 
     @property
     def differentiable(self) -> bool:

@@ -63,6 +63,15 @@ def lapack_geqrf(a):
     return transposed.mT, tau
 
 
+def lapack_eigh(a, upper=False):
+    """Ascending values, and vectors whose first entry near the largest is real and positive."""
+    w, v = np.linalg.eigh(widen(a), "U" if upper else "L")
+    if v.size:
+        large = abs(v) >= 0.9 * abs(v).max(axis=-2, keepdims=True)
+        v = v * np.sign(np.take_along_axis(v, large.argmax(axis=-2, keepdims=True), -2)).conj()
+    return w, v
+
+
 def reference_pullback(q, r, q_bar, r_bar, dead=()):
     """The rule as it is written down, for one matrix and a list of its dead pivots."""
     k = min(r.shape)

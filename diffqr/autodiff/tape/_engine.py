@@ -61,6 +61,9 @@ class TapeEngine(Engine):
             return type(x)(bare(x.__copy__().state))
         return x.copy("K") if isinstance(x, (np.ndarray, np.generic)) else duplicate(x)
 
+    def may_vary(self, x: Array) -> bool:
+        return isinstance(x, TapeArray) and x.traced
+
     def seed(self, loss: Array) -> Array:
         if isinstance(loss, TapeArray):
             return super().seed(loss)

@@ -27,13 +27,18 @@ def gather(program: Program, out: View, source: View, axes: list[tuple[int, int]
     program.launch(Kernel("host", f"gather {dtype} scalar", 1), 1, out, source, len(axes), *words)
 
 
+def lane_count(limits: Limits, dtype: str) -> int:
+    """How many matrices share one vector."""
+    return limits.lane_bytes // ITEM_SIZE[REAL_PART.get(dtype, dtype)]
+
+
 def suits_lanes(
     limits: Limits, dtype: str, shapes: Sequence[tuple[int, ...]], **options: Any
 ) -> bool:
     """Whether a kernel with one matrix in each lane beats LAPACK, given the inputs' shapes."""
     batch, rank = math.prod(shapes[0][:-2]), len(shapes[0])
     m, n = max((shape[-2:] for shape in shapes if len(shape) == rank), key=math.prod)
-    lanes = limits.lane_bytes // ITEM_SIZE[REAL_PART.get(dtype, dtype)]
+    lanes = lane_count(limits, dtype)
     if m * n * lanes * ITEM_SIZE[dtype] > _MOST_SCRATCH:
         return False
     return 2 * batch >= lanes > 2 or m * n * min(m, n) <= _SCALAR_WORK

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from diffqr.frontend._form import Form, Stored, as_adjoint, dense, triangle
+from diffqr.frontend._form import Form, Stored, as_adjoint, dense
 from diffqr.frontend.checks._call import call
 from diffqr.frontend.checks._operands import Operands
-from diffqr.frontend.checks._options import flag
+from diffqr.frontend.checks._triangles import side, unmasked
 from diffqr.frontend.checks._types import A, Operand
 from diffqr.frontend.structured._algebra import Pair
 from diffqr.frontend.structured._classes import Diagonal
@@ -13,24 +13,6 @@ from diffqr.ops import Array, Arrays, Scope
 from diffqr.ops._conjugate import CONJUGATED
 from diffqr.ops.cholesky._op import CHOLESKY
 from diffqr.ops.cholesky._solve import CHOLESKY_SOLVE
-
-
-def _side(function: str, name: str, x: Any, upper: bool | None) -> bool:
-    """Whether the upper triangle of `x` is the one to read."""
-    own = triangle(x.form) if isinstance(x, Stored) else None
-    upper = own == "upper" if upper is None else flag(function, "upper", upper)
-    if own is not None and upper != (own == "upper"):
-        raise ValueError(
-            f"{function}: {name} is a Triangular with upper={not upper}, which upper={upper} "
-            "contradicts. Leave it out."
-        )
-    return upper
-
-
-def _unmasked(x: Stored) -> Array:
-    """The base of `x`, with what its structure says of the triangle that is read."""
-    form = x.form
-    return dense(x.base, Form(form.structure, True)) if form.unit_diagonal else x.base
 
 
 def _spread_failure(scope: Scope, roots: Array) -> Arrays:
@@ -75,12 +57,12 @@ def cholesky(x: Operand[A], /, *, upper: bool | None = None) -> A:
     array([[2., 0.],
            [1., 3.]])
     """
-    upper, op = _side("cholesky", "x", x, upper), CHOLESKY
+    upper, op = side("cholesky", "x", x, upper), CHOLESKY
     if isinstance(x, Stored):
         if isinstance(x, Diagonal):
             return _factor_diagonal(x)
         op = CONJUGATED[op.name] if x.form.conjugated else op
-        x = dense(_unmasked(x), Form(transposed=x.form.transposed))
+        x = dense(unmasked(x), Form(transposed=x.form.transposed))
     return call("cholesky", op, (x,), (upper,))[0]
 
 
@@ -112,12 +94,12 @@ def cholesky_solve(c: Operand[A], b: Operand[A], /, *, upper: bool | None = None
     >>> diffqr.cholesky_solve(c, np.array([8.0, 6.0]))
     array([1., 2.])
     """
-    upper = _side("cholesky_solve", "c", c, upper)
+    upper = side("cholesky_solve", "c", c, upper)
     if not isinstance(c, Stored):
         return call("cholesky_solve", CHOLESKY_SOLVE, (c, b), (upper,))[0]
     if not isinstance(c, Diagonal):
         # The adjoint of a lower factor is the upper factor of the same matrix.
-        view, adjoint = as_adjoint(_unmasked(c), c.form)
+        view, adjoint = as_adjoint(unmasked(c), c.form)
         return call("cholesky_solve", CHOLESKY_SOLVE, (view, b), (upper != adjoint,))[0]
     pair = Pair("cholesky_solve", ("c", "b"), c, b)
     pair.require_fit(CHOLESKY_SOLVE, (upper,), pair.shapes)

@@ -8,7 +8,7 @@ from typing import Any
 
 from diffqr.core.cpu import cholesky as cpu
 from diffqr.core.cuda.cholesky import recipes as cuda
-from diffqr.ops._matrices import adjoint
+from diffqr.ops._matrices import hermitian_part
 from diffqr.ops._op import Op
 from diffqr.ops._scope import Scope
 from diffqr.ops._spec import Array, Arrays, Spec
@@ -20,15 +20,11 @@ def _low(xp: Any, x: Array) -> Array:
     return (xp.tril(x) + xp.tril(x, k=-1)) / 2
 
 
-def _hermitian_part(xp: Any, x: Array) -> Array:
-    return (x + adjoint(xp, x)) / 2
-
-
 def _two_sided(scope: Scope, c: Array, x: Array, *, adjoint: bool) -> Array:
     """``he(C^-1 X C^-H)``, or that with C^H in the place of C."""
     x = solve_triangular(scope, c, x, upper=False, adjoint=adjoint)
     x = solve_triangular(scope, c, x, upper=False, left=False, adjoint=not adjoint)
-    return _hermitian_part(scope.xp, x)
+    return hermitian_part(scope.xp, x)
 
 
 def pushforward(scope: Scope, c: Array, dx: Array, upper: bool) -> Array:

@@ -15,6 +15,7 @@ from diffqr.frontend.lu._solve import inv
 from diffqr.ops import Array, Arrays
 from diffqr.ops.blas._matmul import MATMUL
 from diffqr.ops.cholesky._op import CHOLESKY
+from diffqr.ops.eigh._rules import gaps, pull_back
 from diffqr.ops.lu._determinants import DET_COFACTORS, SLOGDET_SLOPE
 from diffqr.ops.lu._factor import all_finite
 from diffqr.ops.lu._inverse import INV
@@ -111,10 +112,6 @@ def _cholesky(xp: Any, g: Array, out: Array, /, *, upper: bool = False) -> Array
     return _CHOLESKY(scope_of(out), (out,), (g,), (True,), bool(upper))[0]
 
 
-def _gaps(w: Array) -> Array:
-    return w[..., None, :] - w[..., None]
-
-
 def _off_diagonal_quotient(xp: Any, x: Array, y: Array) -> Array:
     """``x / y`` with a zero diagonal. Equal eigenvalues give inf or NaN: no derivative exists."""
     eye = _eye(xp, y)
@@ -122,12 +119,11 @@ def _off_diagonal_quotient(xp: Any, x: Array, y: Array) -> Array:
 
 
 def _eigh(xp: Any, g: Arrays, out: Arrays, /) -> Array:
-    # Xbar = V (diag(wbar) + skew(V^H Vbar) / (w_j - w_i)) V^H
+    # The library's vectors have no fixed phases, and its equal values must fail loudly.
     (w_bar, v_bar), (w, v) = g, out
-    inner = 0 if w_bar is None else _eye(xp, v) * w_bar[..., None, :]
-    if v_bar is not None:
-        inner = inner + _off_diagonal_quotient(xp, _skew(xp, adjoint(xp, v) @ v_bar), _gaps(w))
-    return v @ inner @ adjoint(xp, v)
+    return pull_back(
+        operators(xp), v, v_bar, w_bar, lambda x: _off_diagonal_quotient(xp, x, gaps(w))
+    )
 
 
 def _eigvalsh(xp: Any, g: Array, x: Array, /) -> Array:
@@ -161,7 +157,7 @@ def _svd(xp: Any, g: Arrays, x: Array, out: Arrays, /, *, full_matrices: bool = 
     vh_bar = xp.zeros_like(vh) if vh_bar is None else vh_bar
     left, right = adjoint(xp, u) @ u_bar, vh_bar @ adjoint(xp, vh)
     a, b = _skew(xp, left), -_skew(xp, right)
-    inner = _off_diagonal_quotient(xp, a + b, _gaps(s)) + quotient(xp, a - b, row + s[..., None])
+    inner = _off_diagonal_quotient(xp, a + b, gaps(s)) + quotient(xp, a - b, row + s[..., None])
     if s_bar is not None:
         inner = inner + _eye(xp, inner) * s_bar[..., None, :]
     x_bar = u @ inner @ vh

@@ -1,0 +1,122 @@
+"""Functions of a matrix. They stand here because their derivatives need that of the user's `f`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from diffqr.autodiff._arrays import find_engine
+from diffqr.autodiff._engine import Engine, Unary
+from diffqr.autodiff._invocation import describe
+from diffqr.autodiff._transforms import require_function
+from diffqr.backends import find_backend
+from diffqr.frontend._form import backend_of
+from diffqr.frontend.checks._operands import Operands
+from diffqr.frontend.checks._triangles import side
+from diffqr.frontend.checks._types import A, Operand
+from diffqr.frontend.eigh._eigh import as_read, unsorted_spectrum
+from diffqr.frontend.lu._operands import diagonal_column
+from diffqr.frontend.structured._classes import Diagonal
+from diffqr.ops import Array
+from diffqr.ops.eigh._function import HERMITIAN_FUNCTION
+from diffqr.ops.eigh._op import EIGH
+
+_NAME = "hermitian_function"
+_EPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "complex64": 2.0**-23}
+
+
+def _values(f: Unary, w: Array) -> Array:
+    """``f(w)``, checked. It may have more batch axes than `w`."""
+    y = f(w * 1)  # a copy, to which it may write
+    if find_backend(y) is None:
+        raise TypeError(f"{_NAME}: f must return an array, got {describe(y)}.")
+    pairs = zip(y.shape[::-1], w.shape[::-1], strict=False)
+    if y.ndim < w.ndim or y.shape[-1] != w.shape[-1] or any([j not in (1, i) for i, j in pairs]):
+        raise ValueError(
+            f"{_NAME}: f must act on each eigenvalue, and keep their shape {tuple(w.shape)}, "
+            f"got {describe(y)}."
+        )
+    return y
+
+
+def _engine(w: Array) -> Engine | None:
+    name = backend_of(w).name
+    if name == "DTensor":
+        from diffqr.autodiff import _torch
+
+        return _torch.ENGINE
+    return None if name == "dask" else find_engine(w)
+
+
+def _slopes(f: Unary, w: Array, values: Array) -> Array:
+    """``f'(w)``, or zeros where no derivative will read it."""
+    backend, engine = backend_of(w), _engine(w)
+    floating = "float" in (name := backend.dtype_name(values.dtype)) or "complex" in name
+    if engine is None or not floating or not engine.may_vary(w):
+        return backend_of(values).xp.zeros_like(values)
+    if w.shape != values.shape:
+        w = backend.broadcast(w, values.shape)
+    return engine.slopes(lambda z: f(z * 1), w)
+
+
+def _rounded(operands: Operands, y: Array) -> Array:
+    """`y` in the half precision of the operand, if it has that. No complex dtype does."""
+    backend = backend_of(y)
+    is_half = operands.dtype is not None and backend.dtype_name(y.dtype) == "float32"
+    return backend.cast(y, operands.dtype) if is_half else y
+
+
+def _of_diagonal(x: Diagonal, f: Unary) -> Any:
+    operands = diagonal_column(_NAME, x)
+    w = unsorted_spectrum(operands)
+    both = Operands(_NAME, ("x", "f(w)"), (operands.arrays[0], _values(f, w)))
+    xp, y = both.backend.xp, both.arrays[1]
+    failed = xp.broadcast_to(xp.isnan(w), y.shape) if w.ndim < y.ndim else xp.isnan(w)
+    return Diagonal(_rounded(operands, xp.where(failed, xp.nan, y)))
+
+
+def hermitian_function(
+    x: Operand[A], f: Callable[[Any], Any], /, *, upper: bool | None = None
+) -> A:
+    """Apply `f` to the eigenvalues of each Hermitian matrix: ``V @ diag(f(w)) @ V^H``.
+
+    Parameters
+    ----------
+    x : array, shape (..., n, n)
+        Only one triangle is read, and of the diagonal only the real part.
+    f : function
+        Elementwise, of a real array of shape (..., n). Its result may be complex. It may close over
+        parameters that are differentiated, and that broadcast against the batch axes. It is called
+        a second time where `x` may be differentiated.
+    upper : bool, optional
+        As for `eigh`.
+
+    Returns
+    -------
+    y : array, shape (..., n, n)
+        Complex if `x` or the result of `f` is. A `Diagonal` gives a `Diagonal`.
+
+    Notes
+    -----
+    The first derivative, in `x` and in the parameters, is exact at equal eigenvalues too, wherever
+    `f` has one. Higher derivatives in `x` are exact at distinct eigenvalues. A matrix with NaN or
+    inf where it is read gives all NaN.
+
+    Examples
+    --------
+    >>> import numpy as np, diffqr
+    >>> xp = diffqr.array_namespace(np.ones(1))
+    >>> diffqr.grad(lambda x: diffqr.hermitian_function(x, xp.log)[0, 1])(2 * np.eye(2))
+    array([[0.  , 0.25],
+           [0.25, 0.  ]])
+    """
+    require_function(_NAME, f)
+    options = side(_NAME, "x", x, upper), None
+    if isinstance(x, Diagonal):
+        return _of_diagonal(x, f)
+    operands = Operands(_NAME, ("x",), (as_read(x),))
+    operands.fit(EIGH, options)
+    v, w = operands.run(EIGH, operands.arrays, options)
+    values = _values(f, w)
+    inputs = operands.arrays[0], v, w, values, _slopes(f, w, values)
+    eps = max([_EPS.get(operands.backend.dtype_name(a.dtype), 2.0**-52) for a in (w, values)])
+    parts = Operands(_NAME, ("x", "v", "w", "f(w)", "f'(w)"), inputs, HERMITIAN_FUNCTION.inputs)
+    return _rounded(operands, parts.apply(HERMITIAN_FUNCTION, (eps,))[0])

@@ -1,0 +1,1 @@
+"""The eigendecomposition of Hermitian matrices, and functions of them."""

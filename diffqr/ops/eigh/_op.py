@@ -1,0 +1,67 @@
+"""X = V diag(w) V^H, from one triangle of a Hermitian X."""
+
+import functools
+
+from diffqr.core.cpu import eigh as cpu
+from diffqr.ops._matrices import adjoint, column_scales, is_complex, is_empty, zeros
+from diffqr.ops._op import Op, Rules
+from diffqr.ops._scope import Scope
+from diffqr.ops._spec import Array, Arrays, Spec
+from diffqr.ops.eigh import _routines
+from diffqr.ops.eigh._phases import fix_phases
+from diffqr.ops.eigh._rules import EIGH_PULLBACK, FACTORS, pushforward
+from diffqr.ops.lu._factor import all_finite
+from diffqr.ops.lu._permutations import in_order
+
+
+def _whole(scope: Scope, x: Array, upper: bool) -> Array:
+    """The Hermitian matrix that one triangle stands for."""
+    xp, places = scope.xp, in_order(scope, (x.shape[-1],), x)
+    rows = places[:, None]
+    whole = xp.where(rows <= places if upper else rows >= places, x, adjoint(xp, x))
+    if not is_complex(xp, x):
+        return whole
+    return xp.where(rows == places, scope.library.cast(xp.real(x), x.dtype), whole)
+
+
+def _portable(vectors: bool, scope: Scope, x: Array, upper: bool, rtol: None = None) -> Arrays:
+    xp = scope.xp
+    if is_empty(x):
+        w = zeros(scope, x.shape[:-1], xp.real(x))
+        return (xp.zeros_like(x), w) if vectors else (w,)
+    # A library's solver may raise or never end on a NaN, and cuSOLVER's squares leave the range.
+    x = _whole(scope, x, upper)
+    finite = all_finite(xp, x)
+    x = xp.where(finite, x, 0.0)
+    scale = column_scales(xp, xp.reshape(x, (*x.shape[:-2], x.shape[-1] ** 2, 1)))
+    *v, w = _routines.eigh(scope, x * (1 / scale), vectors)
+    w = w * xp.where(finite, scale, xp.nan)[..., 0]
+    return (xp.where(finite, fix_phases(scope, v[0]), xp.nan), w) if vectors else (w,)
+
+
+EIGH = Op(
+    name="eigh",
+    inputs=(Spec("x", "nn"),),
+    outputs=FACTORS,
+    options={"upper": bool, "rtol": float | None},
+    portable=functools.partial(_portable, True),
+    recipes={"cpu": cpu.EIGH},
+    plan_options=lambda upper, **_: {"upper": upper},
+    rules=Rules(
+        ("v", "w"),
+        lambda scope, saved, tangents, upper, rtol: pushforward(scope, *saved, *tangents, rtol),
+        lambda scope, saved, cotangents, wanted, upper, rtol: scope.apply(
+            EIGH_PULLBACK, (*saved, *cotangents), (rtol,)
+        ),
+    ),
+)
+
+EIGVALSH = Op(
+    name="eigvalsh",
+    inputs=EIGH.inputs,
+    outputs=FACTORS[1:],
+    options={"upper": bool},
+    portable=functools.partial(_portable, False),
+    recipes={"cpu": cpu.EIGVALSH},
+    stand_in=lambda upper: (EIGH, (upper, None)),
+)

@@ -1,0 +1,41 @@
+"""The library's own Hermitian eigensolver, kept from raising."""
+
+from collections.abc import Callable
+from typing import Any
+
+from diffqr.ops._scope import Scope, routine
+from diffqr.ops._spec import Array, Arrays
+
+
+def _in_halves(xp: Any, solve: Callable[[Array], Arrays], error: type, stack: Array) -> Arrays:
+    try:
+        return solve(stack)
+    except Exception as raised:
+        if not isinstance(raised, error):
+            raise
+    if (half := stack.shape[0] // 2) == 0:
+        return tuple([y * xp.nan for y in solve(xp.zeros_like(stack))])
+    parts = [_in_halves(xp, solve, error, part) for part in (stack[:half, ...], stack[half:, ...])]
+    return tuple(map(xp.concat, zip(*parts, strict=True)))
+
+
+def nan_on_failure(xp: Any, solve: Callable[[Array], Arrays], error: type, x: Array) -> Arrays:
+    """``solve`` of a stack with one batch axis, with NaN for each matrix that raises `error`."""
+    results = _in_halves(xp, solve, error, xp.reshape(x, (-1, *x.shape[-2:])))
+    return tuple([xp.reshape(y, (*x.shape[:-2], *y.shape[1:])) for y in results])
+
+
+def from_linalg(linalg: Any, x: Array, vectors: bool) -> Arrays:
+    """The results of `eigh`, from a module with the standard's functions."""
+    return tuple(linalg.eigh(x))[::-1] if vectors else (linalg.eigvalsh(x),)
+
+
+@routine
+def eigh(scope: Scope, x: Array, vectors: bool) -> Arrays:
+    """The vectors, if asked for, and the ascending values of whole, finite Hermitian matrices.
+
+    Both are NaN where the iteration does not converge.
+    """
+    # NumPy's LinAlgError is a ValueError.
+    xp = scope.xp
+    return nan_on_failure(xp, lambda stack: from_linalg(xp.linalg, stack, vectors), ValueError, x)
