@@ -60,7 +60,8 @@ def factor_scaled(
         return results, scales
     # Equal rows leave ever smaller pivots, and cuBLAS gives NaN for a complex one whose square
     # vanishes. Such a matrix takes the factors of a neighbour, one rounding away, that has none.
-    nudge = identity(scope, *x.shape[-2:], x) * xp.max(xp.abs(x), axis=-2, keepdims=True)
+    m, n = x.shape[-2:]
+    nudge = identity(scope, m, n, x) * xp.max(xp.abs(x), axis=-2, keepdims=True)
     rank = x.ndim - 2
     sound = [xp.all(xp.isfinite(y), axis=tuple(range(rank, y.ndim))) for y in results]
     kept = (sound[0] & sound[-1])[..., None, None]
