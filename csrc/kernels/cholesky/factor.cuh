@@ -4,8 +4,10 @@
 //       below     (m, n), if Extra > 0: each of a matrix's `parts` blocks takes Extra S rows, and
 //                 factors A for itself
 //       previous  optional: a matrix counts as bad if its first entry here is NaN
-// Out   c         (n, n), whole: lower triangular, or all NaN if A is bad. Must not alias a
-//       x         (m, n), or zeros if A is bad; may alias `below`
+// Out   c         (n, n), whole: lower triangular, or all NaN if A is bad. It may alias a only
+//                 if there is one part
+//       x         (m, n), with zeros from a failed pivot on; may alias `below`
+//       above     (n, m): zeros
 // A is bad unless it is finite and positive definite. It is scaled by powers of two to a diagonal
 // near 1, and factored as L D L^H, so that a step waits for one reciprocal and no root.
 #pragma once
@@ -19,7 +21,7 @@ struct Cholesky {
   static_assert(Extra == 0 || Team::count == 1, "rows below need a block for each matrix");
 
   struct Args {
-    View<T> a, below, previous, c, x;
+    View<T> a, below, previous, c, x, above;
     Index batch, parts, m, n;
   };
   struct Shared {
@@ -27,22 +29,19 @@ struct Cholesky {
     Triangles<T, B, Team::count, Threads> triangles;
   };
 
-  // Calls f(slot, slot, address, inside) for this thread's entries of the rows below.
+  // Calls f(slot, address, inside) for this thread's entries of the rows below, in column slot c.
   template <typename F>
-  MEMBER void each_below(const View<T>& rows, const Team& team, int m, int corner, F&& f) {
+  MEMBER void each_below(const View<T>& rows, const Team& team, int c, int m, int corner, F&& f) {
+    T* address = &rows.at(team.tr, team.tc + c * S - corner);
 #pragma unroll
-    for (int i = 0; i < Extra; ++i) {
-      T* address = &rows.at(team.tr + i * S, team.tc - corner);
-#pragma unroll
-      for (int c = 0; c < N; ++c, address += S * rows.col) {
-        f(N + i, c, address, team.tr + i * S < m && team.tc + c * S >= corner);
-      }
+    for (int i = 0; i < Extra; ++i, address += S * rows.row) {
+      f(N + i, address, team.tr + i * S < m && team.tc + c * S >= corner);
     }
   }
 
-  // Eliminates the columns of slot C. Returns the pivot of this thread's column.
+  // Eliminates the columns of slot C, and divides them by the roots of their pivots.
   template <int C>
-  MEMBER R eliminate(T (&at)[M][N], Shared& shared, const Team& team, int corner, bool& good) {
+  MEMBER void eliminate(T (&at)[M][N], Shared& shared, const Team& team, int corner, bool& good) {
     // The diagonal is far larger than its updates, so it takes them as one sum.
     T pending[N] = {};
     R own_pivot = 1;
@@ -74,24 +73,41 @@ struct Cholesky {
     }
 #pragma unroll
     for (int c = C + 1; c < N && S > 1; ++c) at[c][c] = at[c][c] + pending[c];
-    return own_pivot;
+    const Root<R> root(own_pivot);
+    const R inverse = root.divide(1);
+#pragma unroll
+    for (int i = C; i < M; ++i) {
+      at[i][C] = i == C && team.tr == team.tc ? T(root.value) : at[i][C] * inverse;
+    }
   }
 
   MEMBER void run(const Args& args, Shared& shared) {
-    const Team team(Extra > 0 && args.x.row == 1);
+    // A warp of 8 x 4 beat one of 2 x 16 by 3% on an H100, and still writes half a sector at least.
+    const Team team(Extra > 0 && args.x.row == 1 ? 1 : lesser(S, 4));
     const Index first =
         Extra ? block_index() / unsigned(args.parts) : block_index() * Index(Team::count);
-    const Index top = Extra ? (block_index() - first * args.parts) * (Extra * S) : 0;
+    const int part = Extra ? block_index() - first * args.parts : 0, top = part * Extra * S;
     const int count = covered(args.batch - first, Team::count),
               m = covered(args.m - top, Extra * S);
     // The matrix lies in the last rows and columns, so a small one skips the costliest steps.
     const int n = args.n, corner = B - n;
-    shared.triangles.fetch(args.a.matrix(first), count, n, corner);
+    const View<T> x = args.x.matrix(first).from(top, 0);
     T at[M][N];
-    each_below(args.below.matrix(first).from(top, 0), team, m, corner,
-               [&](int i, int c, const T* from, bool inside) { read_if(inside, from, at[i][c]); });
+#pragma unroll
+    for (int c = 0; c < N; ++c) {
+      each_below(args.below.matrix(first).from(top, 0), team, c, m, corner,
+                 [&](int i, const T* from, bool inside) { read_if(inside, from, at[i][c]); });
+    }
     const R before = real(args.previous.matrix(first + team.index)
                               .read_where(args.previous && team.index < count, 0, 0));
+    shared.triangles.fetch(args.a.matrix(first), count, n, corner);
+    if constexpr (Extra > 0) {
+      const View<T> above = args.above.matrix(first).from(0, top);
+      const bool by_columns = above.row == 1;
+      Tile<T, S, N, S, Extra> zeros(thread_index());
+      if (by_columns) zeros.tr = thread_index() % S, zeros.tc = thread_index() / S;
+      zeros.store(above, n, m, [](int, int) { return T(0); });
+    }
     await_copies<0>();
     sync_block();  // publishes the triangles
 
@@ -115,76 +131,60 @@ struct Cholesky {
     }
 
     bool good = before == before;
-    R pivots[N];
     static_for<0, N>([&](auto index) {
       constexpr int C = decltype(index)::value;
-      pivots[C] = eliminate<C>(at, shared, team, corner, good);
+      eliminate<C>(at, shared, team, corner, good);
+      each_below(x, team, C, m, corner, [&](int i, T* to, bool inside) {
+        write_if(inside, to, zero_unless(good, at[i][C]));
+      });
     });
 
     // All reads of the triangle came before the team's last barrier.
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      down[i] =
-          good ? power_of_two<R>(Format<R>::bias - int(to_bits(down[i]) >> Format<R>::mantissa))
-               : not_a_number<R>();
-    }
+      const int power = Format<R>::bias - int(to_bits(down[i]) >> Format<R>::mantissa);
+      const R up = good ? power_of_two<R>(power) : not_a_number<R>();
 #pragma unroll
-    for (int c = 0; c < N; ++c) {
-      const Root<R> root(pivots[c]);
-      const R inverse = root.divide(1);
-#pragma unroll
-      for (int i = c; i < M; ++i) {
-        at[i][c] = i == c && team.tr == team.tc ? T(root.value) : at[i][c] * inverse;
-        if (i < N && (i > c || team.tr >= team.tc)) entry(i, c) = at[i][c] * down[i];
+      for (int c = 0; c <= i; ++c) {
+        if (i > c || team.tr >= team.tc) entry(i, c) = at[i][c] * up;
       }
     }
-    each_below(args.x.matrix(first).from(top, 0), team, m, corner,
-               [&](int i, int c, T* to, bool inside) {
-                 write_if(inside, to, zero_unless(good, at[i][c]));
-               });
-    if (top > 0) return;
     sync_block();  // publishes the factors
-    shared.triangles.store(args.c.matrix(first), count, n, corner, [](T x) { return x - x; });
+    const auto zero_or_nan = [](T x) { return x - x; };
+    shared.triangles.store(args.c.matrix(first), count, n, corner, zero_or_nan, part,
+                           Extra ? args.parts : 1);
   }
 };
 
-// Finishes a blocked factor, a block for each tile of 64 x 64.
+// Finishes a blocked factor whose rows are dense. A warp takes a few of those.
 //
-// In    blocks  (n, 2^shift): the factors of the diagonal blocks, stacked. The last is NaN if the
-//               matrix is bad
-// Out   c       (n, n): gets those blocks and the zeros above them, or NaN throughout
+// In    blocks  (n, width): the diagonal blocks, stacked, but for the first and the last
+// Out   c       (n, n): gets those blocks, or NaN throughout if its last entry is NaN
 template <typename T>
 struct CholeskyFinish {
-  static constexpr int threads = 256, min_blocks = 1, side = 64, step = threads / side;
+  static constexpr int threads = 256, min_blocks = 1, rows = 4, widest = 128;
   struct Args {
     View<T> blocks, c;
-    Index n, shift, tiles;
+    Index n, width, bands;
   };
   struct Shared {};
 
   MEMBER void run(const Args& args, Shared&) {
-    const unsigned band = block_index() / unsigned(args.tiles), b = band / unsigned(args.tiles);
-    const int outer = (band - b * args.tiles) * side + thread_index() / side;
-    const int inner = (block_index() - band * args.tiles) * side + thread_index() % side;
-    const int n = args.n, shift = args.shift;
-    const bool by_columns = args.c.row == 1;
-    const View<T> blocks = args.blocks.matrix(b), c = args.c.matrix(b);
-    const Real<T> flag = real(blocks.at(n - 1, 0));
-    const auto each = [&](auto&& f) {
-#pragma unroll
-      for (int e = 0; e < side / step; ++e) {
-        const int i = by_columns ? inner : outer + e * step,
-                  j = by_columns ? outer + e * step : inner;
-        f(e, i, j, i < n && j < n);
+    const unsigned b = block_index() / unsigned(args.bands);
+    const int lane = thread_index() % 32, n = args.n, width = args.width;
+    const int top =
+        ((block_index() - b * args.bands) * (threads / 32) + thread_index() / 32) * rows;
+    const int left = top & -width;
+    const View<T> c = row_major(args.c.matrix(b));
+    const Real<T> last = real(c.at(n - 1, n - 1));
+    if (last != last) {
+      for (int i = top; i < lesser(top + rows, n); ++i) {
+        for (int j = lane; j < n; j += 32) c.at(i, j) = not_a_number<T>();
       }
-    };
-    T values[side / step];
-    each([&](int e, int i, int j, bool inside) {
-      values[e] = blocks.read_where(inside && i >> shift == j >> shift, i, j & ((1 << shift) - 1));
-    });
-    each([&](int e, int i, int j, bool inside) {
-      write_if(inside && (flag != flag || i >> shift <= j >> shift), &c.at(i, j),
-               flag != flag ? not_a_number<T>() : values[e]);
-    });
+    } else if (left > 0 && left + width < n) {
+      Tile<T, 1, rows, 32, widest / 32> block(lane);
+      block.load(row_major(args.blocks.matrix(b)).from(top, 0), rows, width);
+      block.store(c.from(top, left), rows, width);
+    }
   }
 };

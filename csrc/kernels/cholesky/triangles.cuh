@@ -12,7 +12,7 @@ struct Triangles {
   // Starts to copy the lower triangles of `count` n x n matrices to row and column `corner` on.
   // They are not conjugated, and the rest stays undefined.
   DEVICE void fetch(const View<T>& from, int count, int n, int corner) {
-    walk(from, count, n, [&](int i, int j, auto&& each_matrix) {
+    walk(from, count, n, 0, 1, [&](int i, int j, auto&& each_matrix) {
       if (j > i) return;
       each_matrix(i + corner, j + corner,
                   [](T& here, const T& there) { copy_async<sizeof(T)>(&here, &there, sizeof(T)); });
@@ -21,9 +21,11 @@ struct Triangles {
   }
 
   // Writes whole matrices. Above the diagonal goes `mirrored` of the entry that lies opposite.
+  // Blocks that hold the same triangles may each write one of that many `parts`.
   template <typename F>
-  DEVICE void store(const View<T>& to, int count, int n, int corner, F&& mirrored) {
-    walk(to, count, n, [&](int i, int j, auto&& each_matrix) {
+  DEVICE void store(const View<T>& to, int count, int n, int corner, F&& mirrored, int part = 0,
+                    int parts = 1) {
+    walk(to, count, n, part, parts, [&](int i, int j, auto&& each_matrix) {
       each_matrix(greater(i, j) + corner, lesser(i, j) + corner,
                   [&](T here, T& there) { there = j > i ? mirrored(here) : here; });
     });
@@ -33,7 +35,7 @@ struct Triangles {
   // Neighbouring threads take neighbouring entries, whichever way the matrices lie. A thread then
   // visits its entry of several matrices, with constant steps.
   template <typename F>
-  DEVICE void walk(const View<T>& view, int count, int n, F&& f) {
+  DEVICE void walk(const View<T>& view, int count, int n, int part, int parts, F&& f) {
     static_assert(Threads >= B, "a row must be one access: choose more threads");
     const bool by_columns = view.row == 1 && view.col != 1;
     const int rows_at_once = quotient(Threads, n), rows = lesser(n, rows_at_once);
@@ -42,7 +44,7 @@ struct Triangles {
     const int first = quotient(line, rows);
     if (first >= matrices) return;
 #pragma unroll(Teams == 1 ? 4 : 1)
-    for (int outer = line - first * rows; outer < n; outer += rows) {
+    for (int outer = line + (part - first) * rows; outer < n; outer += parts * rows) {
       const int i = by_columns ? inner : outer, j = by_columns ? outer : inner;
       f(i, j, [&](int row, int column, auto&& move) {
         T* there = &view.matrix(first).at(i, j);
@@ -69,11 +71,12 @@ struct SquareTeam {
   static_assert(size <= 32 || count == 1, "a team of several warps needs the block's barrier");
   int index, tr, tc;
 
-  // `by_columns` lets neighbouring threads go down a column.
-  DEVICE explicit SquareTeam(bool by_columns = false) {
-    const int major = thread_index() % size / S, minor = thread_index() % S;
+  // A warp spans `across` columns, a power of two. The fewer, the fewer warps own a given column.
+  DEVICE explicit SquareTeam(int across = S) {
+    const int member = thread_index() % size;
     index = count == 1 ? 0 : thread_index() / size;
-    tr = S == 1 ? 0 : by_columns ? minor : major, tc = S == 1 ? 0 : by_columns ? major : minor;
+    tr = S == 1 ? 0 : member / across % S;
+    tc = S == 1 ? 0 : member % across + member / (across * S) * across;
   }
   MEMBER void sync() {
     if constexpr (size > 32) {

@@ -55,7 +55,7 @@ CHOLESKY = Op(
     recipes={"cuda": cuda.CHOLESKY, "cpu": cpu.CHOLESKY},
     rules=Rules(
         ("c",),
-        lambda scope, saved, tangents, upper: (pushforward(scope, *saved, *tangents, upper),),
+        lambda scope, saved, tangents, upper: (pushforward(scope, saved[0], tangents[0], upper),),
         lambda scope, saved, cotangents, wanted, upper: scope.apply(
             CHOLESKY_PULLBACK, (*saved, *cotangents), (upper,)
         ),

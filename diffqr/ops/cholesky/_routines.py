@@ -1,7 +1,5 @@
 """LAPACK's Cholesky routine, for libraries without their own."""
 
-from typing import Any
-
 from diffqr.ops._matrices import adjoint
 from diffqr.ops._scope import Scope, routine
 from diffqr.ops._spec import Array
@@ -15,8 +13,7 @@ def cholesky(scope: Scope, x: Array) -> Array:
     Where a pivot fails, the diagonal has an entry that is not positive, or not finite. The
     standard's own function may raise instead, so this halves the matrix.
     """
-    xp: Any = scope.xp
-    n = x.shape[-1]
+    xp, n = scope.xp, x.shape[-1]
     if n == 1:
         return xp.astype(xp.sqrt(xp.real(x)), x.dtype)
     head, tail = slice(0, n // 2), slice(n // 2, n)

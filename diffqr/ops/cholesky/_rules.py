@@ -32,7 +32,8 @@ def pushforward(scope: Scope, c: Array, dx: Array, upper: bool) -> Array:
     # C^-1 dX C^-H = W + W^H for W = C^-1 dC, which is lower triangular with a real diagonal.
     xp = scope.xp
     if upper:
-        return xp.matrix_transpose(pushforward(scope, *map(xp.matrix_transpose, (c, dx)), False))
+        c, dx = xp.matrix_transpose(c), xp.matrix_transpose(dx)
+        return xp.matrix_transpose(pushforward(scope, c, dx, False))
     return matmul(scope, c, _low(xp, _two_sided(scope, c, dx, adjoint=False)))
 
 
@@ -40,8 +41,8 @@ def _pullback(scope: Scope, c: Array, c_bar: Array, upper: bool) -> Arrays:
     # The transposes of those steps give Xbar = he(C^-H low(C^H Cbar) C^-1).
     xp = scope.xp
     if upper:
-        (x_bar,) = _pullback(scope, *map(xp.matrix_transpose, (c, c_bar)), False)
-        return (xp.matrix_transpose(x_bar),)
+        c, c_bar = xp.matrix_transpose(c), xp.matrix_transpose(c_bar)
+        return (xp.matrix_transpose(_pullback(scope, c, c_bar, False)[0]),)
     inner = _low(xp, matmul(scope, c, xp.tril(c_bar), adjoint_a=True))
     return (_two_sided(scope, c, inner, adjoint=True),)
 

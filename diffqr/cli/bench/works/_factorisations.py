@@ -158,7 +158,7 @@ def _draw(harness: Harness, work: Work, problem: Problem) -> Sequence[Any]:
 
 def _device_ms(harness: Harness, work: Work, problem: Problem) -> tuple[Row, Sequence[Any]]:
     """The error and the time, and one call's arguments."""
-    arguments = [_draw(harness, work, problem) for _ in range(harness.rotation(problem))]
+    arguments = [tuple(_draw(harness, work, problem)) for _ in range(harness.rotation(problem))]
     row = _checked(work, work.function, arguments[0])
     return row | {"diffqr_ms": harness.device_ms(work.name, arguments)}, arguments[0]
 
@@ -202,7 +202,8 @@ def _race(
     ours, cotangent = ([peer.put(x) for x in xs] for xs in (arguments, cotangent))
     theirs = list(work.convert(peer, ours)) if work.convert else ours
     calls = zip(functions, (ours + cotangent, theirs + cotangent), strict=True)
-    return row | _judged(*peer.alternating_ms(list(calls)), must)
+    times = peer.alternating_ms(list(calls))
+    return row | _judged(times[0], times[1], must)
 
 
 def _on_cpu(frameworks: Sequence[Framework], work: Work, problem: Problem, must: float) -> Row:

@@ -11,6 +11,8 @@ from diffqr.core.runtime._view import View
 
 
 class Crew(NamedTuple):
+    """The teams of a block. Each holds one matrix."""
+
     side: int  # threads down and across
     slots: int  # rows and columns of one thread
     threads: int  # of a block
@@ -21,22 +23,22 @@ class Crew(NamedTuple):
         return self.side * self.slots
 
     @property
-    def count(self) -> int:
+    def teams(self) -> int:
         return self.threads // self.side**2
 
 
 # By the size of an element. Tuned on an H100.
-_ALONE = Crew(1, 4, 128), Crew(1, 8, 64)
-CREWS = {
-    4: [*_ALONE, Crew(4, 4, 64), Crew(4, 8, 128), Crew(8, 8, 64), Crew(16, 8, 256, 2)],
-    8: [*_ALONE, Crew(4, 4, 64), Crew(8, 4, 64), Crew(8, 8, 64), Crew(16, 8, 256)],
+_ONE_THREAD = Crew(1, 4, 128), Crew(1, 8, 64)
+_CREWS = {
+    4: [*_ONE_THREAD, Crew(4, 4, 64), Crew(4, 8, 128), Crew(8, 8, 64), Crew(16, 8, 256, 2)],
+    8: [*_ONE_THREAD, Crew(4, 4, 64), Crew(8, 4, 64), Crew(8, 8, 64), Crew(16, 8, 256)],
     16: [Crew(1, 4, 64), Crew(2, 4, 64), Crew(4, 4, 64), Crew(8, 4, 64), Crew(16, 4, 256)],
 }
-# The slots for rows below the diagonal block: while blocks are few, and once they fill the device.
-EXTRA = {4: (2, 8), 8: (2, 4), 16: (2, 4)}
+# The slots for rows below the diagonal block: the fewest that keep the blocks to one wave.
+_EXTRA = {4: (2, 4, 8), 8: (2, 4), 16: (2, 4)}
 # For each size of triangle: the lanes of one solve, and the threads of a block.
 _SOLVERS = {4: (4, 128), 16: (16, 128), 32: (32, 64), 64: (32, 64)}
-FEW_COLUMNS = 4  # right-hand sides that a solve takes on chip
+_FEW_COLUMNS = 4  # right-hand sides that a solve takes on chip
 
 
 def _triangles(dtype: str, size: int, count: int) -> int:
@@ -44,7 +46,7 @@ def _triangles(dtype: str, size: int, count: int) -> int:
 
 
 def _board(dtype: str, crew: Crew, slots: int) -> int:
-    boards = 1 if crew.side == 1 else crew.count
+    boards = 1 if crew.side == 1 else crew.teams
     return 2 * boards * crew.side * round_up(slots * ITEM_SIZE[dtype], 16)
 
 
@@ -52,15 +54,15 @@ def _board(dtype: str, crew: Crew, slots: int) -> int:
 def _factor_kernel(dtype: str, crew: Crew, extra: int = 0) -> Kernel:
     resident = crew.resident if extra < crew.slots else 1
     name = instance("Cholesky", dtype, crew.side, crew.slots, extra, crew.threads, resident)
-    shared = _triangles(dtype, crew.size, crew.count) + _board(dtype, crew, crew.slots + extra)
-    return Kernel("cholesky/factor.cuh", name, crew.threads, shared, teams=crew.count)
+    shared = _triangles(dtype, crew.size, crew.teams) + _board(dtype, crew, crew.slots + extra)
+    return Kernel("cholesky/factor.cuh", name, crew.threads, shared, teams=crew.teams)
 
 
 @functools.cache
 def _pullback_kernel(dtype: str, crew: Crew) -> Kernel:
-    shared = 2 * _triangles(dtype, crew.size, crew.count) + _board(dtype, crew, crew.slots)
+    shared = 2 * _triangles(dtype, crew.size, crew.teams) + _board(dtype, crew, crew.slots)
     name = instance("CholeskyPullback", dtype, *crew)
-    return Kernel("cholesky/pullback.cuh", name, crew.threads, shared, teams=crew.count)
+    return Kernel("cholesky/pullback.cuh", name, crew.threads, shared, teams=crew.teams)
 
 
 def _finish_kernel(dtype: str) -> Kernel:
@@ -69,7 +71,7 @@ def _finish_kernel(dtype: str) -> Kernel:
 
 @functools.cache
 def _solve_kernel(dtype: str, size: int, pullback: bool) -> Kernel:
-    (lanes, threads), most = _SOLVERS[size], FEW_COLUMNS * pullback
+    (lanes, threads), most = _SOLVERS[size], _FEW_COLUMNS * pullback
     teams = threads // lanes
     name = instance("CholeskySolve", dtype, lanes, size // lanes, most, threads)
     shared = _triangles(dtype, size, teams) + max(teams * 4 * most * size, 2) * ITEM_SIZE[dtype]
@@ -77,7 +79,7 @@ def _solve_kernel(dtype: str, size: int, pullback: bool) -> Kernel:
 
 
 def _crews(limits: Limits, dtype: str) -> list[Crew]:
-    return [crew for crew in CREWS[ITEM_SIZE[dtype]] if crew.size <= 2 * limits.panel]
+    return [crew for crew in _CREWS[ITEM_SIZE[dtype]] if crew.size <= 2 * limits.panel]
 
 
 def _pullback_crews(limits: Limits, dtype: str) -> list[Crew]:
@@ -87,7 +89,7 @@ def _pullback_crews(limits: Limits, dtype: str) -> list[Crew]:
 
 def _panel_crew(limits: Limits, dtype: str) -> Crew:
     crew = _crews(limits, dtype)[-1]
-    return crew if crew.count == 1 else Crew(8, crew.size // 8, 64)
+    return crew if crew.teams == 1 else Crew(8, crew.size // 8, 64)
 
 
 def width(limits: Limits, dtype: str) -> int:
@@ -102,12 +104,12 @@ def pullback_width(limits: Limits, dtype: str) -> int:
 
 def solves_on_chip(program: Program, b: View) -> bool:
     """Whether `solve` takes these right-hand sides."""
-    return b.rows <= min(program.limits.panel, max(_SOLVERS)) and b.columns <= FEW_COLUMNS
+    return b.rows <= min(program.limits.panel, max(_SOLVERS)) and b.columns <= _FEW_COLUMNS
 
 
 def factor_kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
     yield from (_factor_kernel(dtype, crew) for crew in _crews(limits, dtype))
-    for extra in EXTRA[ITEM_SIZE[dtype]]:
+    for extra in _EXTRA[ITEM_SIZE[dtype]]:
         yield _factor_kernel(dtype, _panel_crew(limits, dtype), extra)
     yield _finish_kernel(dtype)
 
@@ -125,38 +127,39 @@ def factor(program: Program, c: View, a: View, previous: View | None = None) -> 
     crew = next(t for t in _crews(program.limits, program.dtype) if t.size >= a.rows)
     program.launch(
         _factor_kernel(program.dtype, crew),
-        ceil_div(program.batch, crew.count),
-        *(a, None, previous, c, None, program.batch, 1, 0, a.rows),
+        ceil_div(program.batch, crew.teams),
+        *(a, None, previous, c, None, None, program.batch, 1, 0, a.rows),
     )
 
 
-def factor_panel(program: Program, c: View, x: View, a: View, previous: View | None) -> None:
-    """`factor` for the top square of a tall `a`. The factor's other rows go to `x`."""
+def factor_panel(
+    program: Program, c: View, x: View, above: View, a: View, previous: View | None
+) -> None:
+    """`factor` for the top square of a tall `a`. The other rows go to `x`, and zeros `above`."""
     n, crew = a.columns, _panel_crew(program.limits, program.dtype)
-    if x.empty:
-        return factor(program, c, a, previous)
-    few, many = EXTRA[program.item_size]
-    fits = program.batch * ceil_div(x.rows, few * crew.side) <= program.limits.multiprocessors
-    extra = few if fits else many
-    parts = ceil_div(x.rows, extra * crew.side)
+    room = program.limits.multiprocessors // 2  # the rest is for an update that runs meanwhile
+    for extra in _EXTRA[program.item_size]:
+        parts = ceil_div(x.rows, extra * crew.side)
+        if program.batch * parts <= room:
+            break
+        room = program.limits.multiprocessors
     program.launch(
         _factor_kernel(program.dtype, crew, extra),
         program.batch * parts,
-        *(a[:n, :], a[n:, :], previous, c, x, program.batch, parts, x.rows, n),
+        *(a[:n, :], a[n:, :], previous, c, x, above, program.batch, parts, x.rows, n),
     )
 
 
 def finish(program: Program, c: View, blocks: View) -> None:
-    """Give `c` its diagonal `blocks` and its zeros, or NaN if the last block has that."""
-    tiles, shift = ceil_div(c.rows, 64), blocks.columns.bit_length() - 1
-    kernel = _finish_kernel(program.dtype)
-    program.launch(kernel, program.batch * tiles**2, blocks, c, c.rows, shift, tiles)
+    """Give the row-major `c` its inner diagonal `blocks`, or NaN if its last entry has that."""
+    kernel, bands = _finish_kernel(program.dtype), ceil_div(c.rows, 32)
+    program.launch(kernel, program.batch * bands, blocks, c, c.rows, blocks.columns, bands)
 
 
 def pull_back(program: Program, g: View, c: View, c_bar: View, scale: float) -> None:
     """The Hermitian `g` with ``tril(g c) = scale tril(c_bar)``; it may be `c_bar`."""
     crew = next(t for t in _pullback_crews(program.limits, program.dtype) if t.size >= c.rows)
-    kernel, blocks = _pullback_kernel(program.dtype, crew), ceil_div(program.batch, crew.count)
+    kernel, blocks = _pullback_kernel(program.dtype, crew), ceil_div(program.batch, crew.teams)
     program.launch(kernel, blocks, c, c_bar, g, program.batch, c.rows, scale)
 
 
