@@ -37,13 +37,13 @@ def solve_right(
     The row `inverse` stands for the reciprocals of T's diagonal. `lower_s` promises that T and S
     are lower triangular, and that `x` is `s`: the zeros of X are then left as they are.
     """
-    n, width = t.rows, program.limits.panel
+    n, width = t.rows, substitution.widest(program, x)
     if x.empty:
         return
+    if n > program.limits.panel and relay.suits(program, x):
+        return relay.launch(program, x, t, s, upper=upper, inverse=inverse, unit=unit)
     if n <= width:
         return substitution.launch(program, x, t, s, upper=upper, inverse=inverse, unit=unit)
-    if relay.suits(program, x):
-        return relay.launch(program, x, t, s, upper=upper, inverse=inverse, unit=unit)
     middle = round_up(n // 2, width) if n > 2 * width else width
     head, tail = slice(middle), slice(middle, None)
     first, second = (head, tail) if upper else (tail, head)
