@@ -9,6 +9,7 @@ import time
 
 from diffqr import core
 from diffqr.core.cuda._target import CudaTarget
+from diffqr.core.cuda.blas import gemm
 from tests.support.machines import DTYPES, problem, typed, working_dtype
 
 ON_CHIP = [(5, 7, 5), (3, 15, 15), (2, 30, 30), (1, 18, 70), (1, 75, 70), (1, 300, 4)]
@@ -101,6 +102,28 @@ def gather(run, x):
     run("qr", [permuted], [permuted.shape], mode="r", positive=False)
 
 
+def multiply(run, x):
+    """Wide and narrow tiles in each layout, with a C, and with entries that must be made again."""
+    batch, m, _ = x.shape
+    x[0, 1, 2] = float("inf")
+    for y in x, x.mT.copy().mT:
+        for n in m, 50:
+            run(_update, [y, y[:, :n].mT, x[..., :1].repeat(n, axis=2)], [(batch, m, n)])
+        run(_update, [y, x[:, : x.shape[2]], y], [x.shape])
+
+
+def _update(program, a, b, c, out):
+    gemm.multiply(program, out, a, b, plus=c, negate=True, lower_out=True)
+
+
+def substitute(run, x):
+    for n in 60, 101:
+        for left in False, True:
+            b = x[..., :n].mT if left else x[..., :n]
+            options = {"upper": True, "left": left, "unit_diagonal": False}
+            run("solve_triangular", [x[:, :n, :n], b], [b.shape], **options)
+
+
 def tasks(usual, cramped):
     """Each target, function and shape."""
     whole, brief = (functools.partial(factor, reflectors=flag) for flag in (True, False))
@@ -114,6 +137,9 @@ def tasks(usual, cramped):
     yield from ((usual, eliminate, shape) for shape in [(5, 3, 4), (1, 70, 67), (1, 600, 9)])
     yield from ((usual, use_cholesky, (2, n, n)) for n in (3, 7, 13, 19, 35, 131))
     yield (cramped, use_cholesky, (2, 131, 131))
+    yield from ((cramped, multiply, shape) for shape in [(1, 200, 72), (1, 131, 37)])
+    yield usual, substitute, (1, 110, 101)
+    yield cramped, substitute, (1, 700, 101)
     yield from ((cramped, brief, shape) for shape in LARGE)
     yield from ((usual, brief, shape) for shape in LARGE)
 
@@ -126,7 +152,7 @@ def main(dtypes):
     cramped = CudaTarget(0)
     cramped.limits = cramped.limits._replace(
         multiprocessors=1, cluster=1, tile_bytes=2**15, panel=32, double_panels=128, blas_work=2**19
-    )._replace(overlap_work=1)
+    )._replace(overlap_work=1, warpgroup_margin=4)
     for dtype in dtypes:
         for target, task, shape in tasks(core.get_target("cuda"), cramped):
             start = time.perf_counter()

@@ -12,17 +12,24 @@ from diffqr.core.cuda import maps
 from diffqr.core.cuda._target import CudaTarget
 from diffqr.core.runtime._planner import write_program
 from diffqr.core.runtime._target import launcher
-from tests.support.emulator import Emulator
+from tests.support.emulator import HOPPER, Emulator
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 INSTRUCTION_SETS = ["AVX-512", "AVX2", "baseline"]
+# So that a block makes several tiles, and small problems take the plans of large ones.
+EAGER = {"multiprocessors": 2, "warpgroup_margin": 1e9, "spared_work": 1}
 GUARD = 64  # elements of NaN on either side of each operand
 
 
 def toy_limits(dtype):
     """A chip so small that matrices of a few dozen rows reach every algorithm."""
     tile_bytes = 256 * np.dtype(dtype).itemsize
-    thresholds = {"double_panels": 24, "blas_work": 2**13, "overlap_work": 2**10}
+    thresholds = {
+        "double_panels": 24,
+        "blas_work": 2**13,
+        "overlap_work": 2**10,
+        "spared_work": 2**11,
+    }
     return core.Limits(4, 99 * 1024, cluster=2, tile_bytes=tile_bytes, panel=8, **thresholds)
 
 
@@ -116,7 +123,12 @@ class Machine:
 
 @functools.cache
 def machine(name, dtype):
-    """ "emulator" and "gpu" have an H100's or their own limits; "toy" and "sm_86" are cut down."""
+    """ "emulator" and "gpu" have an H100's or their own limits; "toy" and "sm_86" are cut down.
+
+    With "_wgmma" after its name, a machine gives every product that it can to its warpgroups.
+    """
+    if name == "emulator_wgmma":
+        return Machine(Emulator(HOPPER._replace(**EAGER)), np)
     if name in INSTRUCTION_SETS:
         if name not in dict(launcher().instruction_sets()):
             pytest.skip(f"this processor has no {name}")
@@ -128,7 +140,11 @@ def machine(name, dtype):
         pytest.skip("CuPy finds no CUDA device")
     target = CudaTarget(0)
     if name == "sm_86":
-        target.limits = target.limits._replace(cluster=1, shared_bytes=99 * 1024)
+        target.limits = target.limits._replace(cluster=1, shared_bytes=99 * 1024, warpgroups=False)
+    if name == "gpu_wgmma":
+        if not target.limits.warpgroups:
+            pytest.skip(f"{target.arch} has no warpgroup products")
+        target.limits = target.limits._replace(**EAGER)
     return Machine(target, cupy)
 
 
@@ -140,7 +156,7 @@ def cases(host=(), **shapes):
             name,
             shape,
             id=f"{name}-{'x'.join(map(str, shape))}",
-            marks=[pytest.mark.gpu] if name in ("gpu", "sm_86") else [],
+            marks=[pytest.mark.gpu] if name in ("gpu", "gpu_wgmma", "sm_86") else [],
         )
         for name, listed in shapes.items()
         for shape in listed

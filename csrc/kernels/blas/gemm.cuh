@@ -14,8 +14,8 @@ template <typename T, int BM, int BN, int BK, int WM, int WN, int Stages, int Mi
 struct Gemm {
   static constexpr int threads = BM / WM * (BN / WN) * 32, min_blocks = MinBlocks;
   static constexpr int FM = WM / 16, FN = WN / 8;  // fragments of a warp
-  using SlabA = Slab<T, BM, BK, DepthA, threads>;
-  using SlabB = Slab<T, BN, BK, DepthB, threads>;
+  using SlabA = PaddedSlab<T, BM, BK, DepthA>;
+  using SlabB = PaddedSlab<T, BN, BK, DepthB>;
 
   using Args = Product<T>;
   struct Shared {
@@ -73,8 +73,8 @@ struct Gemm {
     const ProductTile<T, BM, BN> tile(args, problem, band - problem * args.row_tiles,
                                       block_index() - band * args.column_tiles);
     if (tile.m == 0 || tile.unwanted()) return;
-    typename SlabA::Reader reader_a(tile.a(), tile.m);
-    typename SlabB::Reader reader_b(tile.b().transposed(), tile.n);
+    SlabReader<SlabA, threads> reader_a(tile.a(), tile.m);
+    SlabReader<SlabB, threads> reader_b(tile.b().transposed(), tile.n);
 
     const auto fetch = [&](int stage, Index k) {
       if (k < tile.depth) {
@@ -112,9 +112,11 @@ struct Gemm {
       }
     }
 
-    Results<T, 2 * FM, FN, 2> results(lane.row, lane.column + 2 * lane.t);
-    results.finish(tile, [&](int i, int j, int e) { return sum[i / 2][j].get(i % 2 * 2 + e); });
-    if (is_split<T> && args.d.data == args.a.data) sync_block();  // `finish` may have read A again
+    Results<T, 2 * FM, 8, FN, 2> results(lane.row, lane.column + 2 * lane.t);
+    if (args.c) results.load_c(tile);
+    results.add(args, [&](int i, int j, int e) { return sum[i / 2][j].get(i % 2 * 2 + e); });
+    results.mend(tile);
+    if (is_split<T> && args.d.data == args.a.data) sync_block();  // `mend` may have read A again
     results.store(tile);
   }
 };

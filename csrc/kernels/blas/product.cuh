@@ -31,7 +31,7 @@ struct ProductTile {
         piece(problem - matrix * unsigned(whole.pieces)),
         top(Index(row) * BM),
         left(Index(column) * BN),
-        depth(whole.k.of(piece) - skipped()),
+        depth(greater<Index>(whole.k.of(piece) - skipped(), 0)),
         m(covered(whole.m.of(piece) - top, BM)),
         n(covered(whole.n - left, BN)) {}
 
@@ -80,33 +80,42 @@ struct ProductTile {
   }
 };
 
-// A lane's entries of a tile: in `Rows` rows that lie 8 apart, `Runs` runs of `Run` adjacent
+// A lane's entries of a tile: in `Rows` rows that lie `Step` apart, `Runs` runs of `Run` adjacent
 // columns, which take turns with the runs of three other lanes.
-template <typename T, int Rows, int Runs, int Run>
+template <typename T, int Rows, int Step, int Runs, int Run>
 class Results {
  public:
   DEVICE Results(int row, int column) : row_(row), column_(column) {}
 
-  // Makes the entries of D from sum(row, run, place in the run), as the tensor cores gave it.
-  template <typename Tile, typename Sum>
-  DEVICE void finish(const Tile& tile, Sum&& sum) {
-    const Product<T>& whole = tile.whole;
-    if (whole.c) {
-      each_address(
-          tile.c(), tile.m, tile.n,
-          [](bool inside, const char* from, T& x) { read_if(inside, from, x); },
-          [](bool inside, const char* from, auto&... x) { load_if(inside, from, x...); });
-    }
+  DEVICE T& at(int row, int run, int place) { return at_[(row * Runs + run) * Run + place]; }
+
+  template <typename Tile>
+  DEVICE void load_c(const Tile& tile) {
+    each_address(
+        tile.c(), tile.m, tile.n,
+        [](bool inside, const char* from, T& x) { read_if(inside, from, x); },
+        [](bool inside, const char* from, auto&... x) { load_if(inside, from, x...); });
+  }
+
+  // Adds sign sum(row, run, place), as the tensor cores made it, to C or to the initial zeros.
+  template <typename Sum>
+  DEVICE void add(const Product<T>& whole, Sum&& sum) {
     const Real<T> scale = whole.negate ? -unsplit_scale<T> : unsplit_scale<T>;
-    Real<T> probe = 0;  // stays zero while all is finite
 #pragma unroll
     for (int e = 0; e < count; ++e) {
       T& x = at_[e];
       x = (whole.c.conjugated ? conj(x) : x) + sum(e / Run / Runs, e / Run % Runs, e % Run) * scale;
-      probe = add_nan_unless_finite(probe, x);
     }
+  }
+
+  // Splitting spoils an inf and overflows early, so entries that are not finite are made again.
+  template <typename Tile>
+  DEVICE void mend(const Tile& tile) {
     if constexpr (is_split<T>) {
-      if (probe != 0) mend(tile);
+      float probes[4] = {};
+#pragma unroll
+      for (int e = 0; e < count; ++e) probes[e % 4] = add_nan_unless_finite(probes[e % 4], at_[e]);
+      if (probes[0] + probes[1] + probes[2] + probes[3] != 0) redo(tile);
     }
   }
 
@@ -125,10 +134,9 @@ class Results {
     return fma(real(x), Real<T>(0), sum);
   }
 
-  // Splitting spoils an inf and overflows early, so entries that are not finite are made again.
   // The loop stays rolled, and picks its register by comparison.
   template <typename Tile>
-  DEVICE void mend(const Tile& tile) {
+  DEVICE void redo(const Tile& tile) {
     static_assert(count <= 64, "each entry needs a bit");
     unsigned long long spoilt = 0;
 #pragma unroll
@@ -136,7 +144,7 @@ class Results {
       spoilt |= (add_nan_unless_finite(0, at_[e]) != 0 ? 1ull : 0) << e;
 #pragma unroll 1
     for (int e = 0; e < count; ++e) {
-      const int i = row_ + e / Run / Runs * 8, j = column_ + e / Run % Runs * 4 * Run + e % Run;
+      const int i = row_ + e / Run / Runs * Step, j = column_ + e / Run % Runs * 4 * Run + e % Run;
       if (!(spoilt >> e & 1) || i >= tile.m || j >= tile.n) continue;
       const T x = tile.plain_entry(i, j);
 #pragma unroll
@@ -154,8 +162,8 @@ class Results {
     const auto each_run = [&](Index across, auto&& f) {
       char* address = reinterpret_cast<char*>(&view.at(row_, column_));
 #pragma unroll
-      for (int i = 0; i < Rows; ++i, address += view.row * Index(8 * sizeof(T))) {
-        const int width = row_ + 8 * i < m ? n - column_ : 0;
+      for (int i = 0; i < Rows; ++i, address += view.row * Index(Step * sizeof(T))) {
+        const int width = row_ + Step * i < m ? n - column_ : 0;
 #pragma unroll
         for (int j = 0; j < Runs; ++j) {
           f(at_ + (i * Runs + j) * Run, address + 4 * Run * j * across, width - 4 * Run * j);

@@ -1,5 +1,6 @@
-// Everything that the kernels ask of the hardware. No other kernel header names a CUDA built-in
-// or holds PTX, so the tests can run the kernels on the host by replacing this one file.
+// Everything that the kernels ask of the hardware, with warpgroup.cuh. No other kernel header names
+// a CUDA built-in or holds PTX, so the tests can run the kernels on the host by replacing these
+// two.
 #ifndef DIFFQR_DEVICE_CUH
 #define DIFFQR_DEVICE_CUH
 
@@ -10,7 +11,7 @@
 #define DIFFQR_ENTRY(name, Kernel)                                                  \
   extern "C" __global__ void __launch_bounds__(Kernel::threads, Kernel::min_blocks) \
       name(const Kernel::Args args) {                                               \
-    extern __shared__ __align__(16) unsigned char memory[];                         \
+    extern __shared__ __align__(128) unsigned char memory[];                        \
     Kernel::run(args, *reinterpret_cast<Kernel::Shared*>(memory));                  \
   }
 
@@ -85,6 +86,11 @@ DEVICE double guess_inverse_root(double x) {
   }
 DIFFQR_GUARDED_ACCESS(float, "f32", "f")
 DIFFQR_GUARDED_ACCESS(double, "f64", "d")
+DEVICE void store_if(bool wanted, void* to, float w, float x, float y, float z) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.f32 [%4], {%0,%1,%2,%3}; }" ::"f"(w),
+      "f"(x), "f"(y), "f"(z), "l"(to), "r"(int(wanted)));
+}
 
 // Global memory that other blocks of the same launch write or read. Each word stands for itself:
 // nothing else is ordered by it.

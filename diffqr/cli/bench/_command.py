@@ -11,7 +11,14 @@ from diffqr.cli.bench._devices import has_gpu, open_device
 from diffqr.cli.bench._harness import Harness
 from diffqr.cli.bench._plot import plot
 from diffqr.cli.bench._problem import OPS
-from diffqr.cli.bench.works import _autodiff, _calls, _factorisations, _growth, _structured
+from diffqr.cli.bench.works import (
+    _autodiff,
+    _calls,
+    _factorisations,
+    _growth,
+    _products,
+    _structured,
+)
 from diffqr.cli.bench.works.qr import _cpu, _family, _scaling, _startup, _sweep, _values, _workloads
 
 _DESCRIPTION = """Check each result, then time it. 'device' is the median of graph replays on data
@@ -52,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for suite, text in (
         ("family", "lstsq, qr_pivoted, qr_many, qr_insert and solve_triangular, beside rivals"),
+        ("products", "large float32 products, in TFLOP/s"),
         ("values", "degenerate and mixed batches against dense ones"),
         ("scaling", "time and memory at ten times the size; without a GPU, on the host alone"),
         ("cpu", "batches of small matrices on the CPU; the default where there is no GPU"),
@@ -70,6 +78,7 @@ def _cases(suite: str, harness: Harness, args: argparse.Namespace) -> list[_repo
         "workloads": _workloads.cases(harness, _workloads.load(), args.ops),
         "sweep": _sweep.cases(harness),
         "family": _family.cases(harness),
+        "products": _products.cases(harness),
         "values": _values.cases(harness, args.ops),
         "scaling": itertools.chain(_scaling.cases(harness, args.ops), _growth.cases()),
         "autodiff": _autodiff.cases(harness.device),

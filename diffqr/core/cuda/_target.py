@@ -54,6 +54,7 @@ class CudaTarget(Target):
             multiprocessors=ask(_MULTIPROCESSORS),
             shared_bytes=ask(_SHARED_BYTES),
             cluster=self._largest_cluster(function) if ask(_CLUSTER_LAUNCH) else 1,
+            warpgroups=self.arch == "sm_90a",
         )
         self.description = (
             f"CUDA device {index}: {self.arch}, {self.limits.multiprocessors} multiprocessors, "

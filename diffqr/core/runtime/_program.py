@@ -59,6 +59,11 @@ class Program:
         self._used = 0
         self._lane = "alone"
 
+    @property
+    def in_background(self) -> bool:
+        """Whether the steps that are added now should let urgent ones pass."""
+        return self._lane == "background"
+
     def reserve(self, size: int, dtype: str | None = None) -> int:
         """Take `size` elements of workspace, and return their offset."""
         item_size = ITEM_SIZE[dtype or self.dtype]

@@ -39,11 +39,14 @@ class Limits(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # for one block
     cluster: int  # blocks that can write to each other's shared memory
+    warpgroups: bool = False  # whether it has sm_90a's asynchronous products
     tile_bytes: int = 144 * 1024  # of a block's 256 KiB of registers, those that hold a matrix
     panel: int = 64  # columns factored in one go; a power of two
     double_panels: int = 2048  # rows and columns from which a block reflector is two panels wide
     blas_work: int = 2**33  # multiply-adds from which a plain double product goes to cuBLAS
     overlap_work: int = 2**25  # multiply-adds from which an update overlaps the next panel
+    spared_work: int = 2**29  # multiply-adds from which sparing them is worth more launches
+    warpgroup_margin: float = 1  # warpgroups take a product in up to this times the usual time
     spare_workspace: int = 64 * 2**20  # bytes that a workspace may have over the input's size
     lane_bytes: int = 0  # of a CPU's vector
 

@@ -10,7 +10,12 @@ pytestmark = [
     pytest.mark.parametrize("dtype", ["float32", "complex64"]),
     pytest.mark.parametrize(
         ("name", "shape"),
-        cases(toy=[(9, 21, 7), (70, 41, 66)], gpu=[(9, 21, 7), (70, 41, 66), (700, 130, 660)]),
+        cases(
+            toy=[(9, 21, 7), (70, 41, 66)],
+            emulator_wgmma=[(70, 41, 66)],
+            sm_86=[(9, 21, 7), (700, 130, 660)],
+            gpu_wgmma=[(70, 41, 66), (700, 300, 660)],
+        ),
     ),
 ]
 FORMAT = np.finfo("float32")
@@ -27,7 +32,10 @@ def check(name, a, b):
     with np.errstate(all="ignore"):
         exact = np.einsum("bik,bkj->bij", widen(a), widen(b))  # a BLAS may make its own NaNs
         rounded = exact.astype(a.dtype)
-        bound = 4 * FORMAT.eps * (np.abs(widen(a)) @ np.abs(widen(b))) + FORMAT.smallest_subnormal
+        # The tensor cores align their terms as if no operand were under 2^-139, which costs a
+        # thousandth of the spacing of subnormals.
+        left, right = (np.maximum(np.abs(widen(x)), 2.0**-139) for x in (a, b))
+        bound = 4 * FORMAT.eps * (left @ right) + FORMAT.smallest_subnormal
     for part in (np.real, np.imag)[: 1 + np.iscomplexobj(a)]:
         finite = np.isfinite(part(rounded))
         np.testing.assert_array_equal(part(found)[~finite], part(rounded)[~finite])

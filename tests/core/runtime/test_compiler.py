@@ -43,7 +43,8 @@ def one_of_each_kind(limits, dtype):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100"])
 def test_every_kernel_compiles(arch, dtype):
     pytest.importorskip("cuda.pathfinder")
-    for kernel in one_of_each_kind(HOPPER._replace(cluster=1 if arch == "sm_80" else 8), dtype):
+    limits = HOPPER._replace(cluster=1 if arch == "sm_80" else 8, warpgroups=arch == "sm_90a")
+    for kernel in one_of_each_kind(limits, dtype):
         image = compile_kernel(kernel, arch)
         assert image.startswith(b"\x7fELF") and kernel.symbol.encode() in image
 

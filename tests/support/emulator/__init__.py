@@ -13,7 +13,7 @@ from diffqr.core.cuda import maps
 from diffqr.core.runtime._kernel import source_digest, source_dir
 
 HERE = Path(__file__).parent
-HOPPER = core.Limits(multiprocessors=132, shared_bytes=227 * 1024, cluster=8)
+HOPPER = core.Limits(multiprocessors=132, shared_bytes=227 * 1024, cluster=8, warpgroups=True)
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-march=native", "-fno-strict-aliasing", "-w"]
 
 

@@ -1,7 +1,8 @@
-// Stands in for csrc/kernels/common/device.cuh, so that a host compiler can build the real kernels.
-// Threads are fibers; runtime.cc schedules them.
+// Stands in for device.cuh and warpgroup.cuh of csrc/kernels/common, so that a host compiler can
+// build the real kernels. Threads are fibers; runtime.cc schedules them.
 #ifndef DIFFQR_DEVICE_CUH
 #define DIFFQR_DEVICE_CUH
+#define DIFFQR_WARPGROUP_CUH
 
 #define DEVICE inline
 #define MEMBER static inline
@@ -14,6 +15,8 @@ void launch(void (*body)(const void*, void*), const void* arguments, const Grid&
 void start_copy(void* to, const void* from, int valid, int bytes);
 void finish_copies(int pending);
 void* in_block(void* shared, int rank);
+void start_product(float* d, int count, const float (&a)[4], unsigned long long b, bool add);
+void finish_products();
 }  // namespace emulator
 
 #define DIFFQR_ENTRY(name, Kernel)                                                     \
@@ -121,6 +124,39 @@ void await_copies() {
 
 void mma(float (&d)[4], const float (&a)[4], const float (&b)[2]);
 void mma(double (&d)[4], const double (&a)[4], const double (&b)[2]);
+
+unsigned shared_address(const void* p);
+inline unsigned held_thread_index() { return thread_index(); }
+inline int warpgroup_index() { return thread_index() / 128; }
+template <typename Shared>
+Shared& held_shared(Shared& shared) {
+  return shared;
+}
+inline void pin(float&) {}
+void sync_some(int number, int threads);
+
+struct Signal {
+  short arrivals, missing, parity, unused;
+};
+void open_signal(Signal& signal, int arrivals);
+void arrive(Signal& signal);
+void arrive_after_copies(Signal& signal);
+void await_signal(Signal& signal, int round_parity);
+
+template <int Count>
+void shed_registers() {}
+template <int Count>
+void claim_registers() {}
+inline void expose_to_mmas() {}
+inline void open_mmas() {}
+template <int N>
+void finish_mmas(float (&)[N]) {
+  emulator::finish_products();
+}
+template <bool Add, int N>
+void start_mma(float (&d)[N], const float (&a)[4], unsigned long long b) {
+  emulator::start_product(d, N, a, b, Add);
+}
 
 struct Mailbox {
   int missing;

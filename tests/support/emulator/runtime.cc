@@ -1,18 +1,20 @@
 // Runs a kernel's threads as fibers, one cluster at a time, or a whole grid that asks for it.
 //
-// It is as unhelpful as the hardware may be: shared memory starts as NaN, asynchronous copies land
-// as late as allowed, and a warp runs on alone until it must wait for another. Warps start in
-// alternating order, so a missing barrier shows as a wrong result.
+// It is as unhelpful as the hardware may be: shared memory starts as NaN, asynchronous copies and
+// products land as late as allowed, and a warp runs on alone until it must wait for another. Warps
+// start in alternating order, so a missing barrier shows as a wrong result.
 #undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -32,13 +34,22 @@ struct Copy {
   char bytes[16];
   int size;
 };
+// A lane's share of a warpgroup's product.
+struct Product {
+  float* d;
+  int count;
+  float a[2][8];
+  uint64_t b;
+  bool add;
+};
 struct Warp {
   Barrier barrier;
   double lanes[2][32][6];  // what each lane last gave to an exchange
 };
 struct Block {
-  Barrier barrier;
+  Barrier barriers[16];
   std::vector<Warp> warps;
+  std::map<const Signal*, std::vector<Copy>> signalled;  // copies that land when it is awaited
   std::unique_ptr<char, decltype(&free)> shared{nullptr, free};
 };
 struct Fiber {
@@ -48,6 +59,7 @@ struct Fiber {
   unsigned thread, index;
   bool done;
   std::deque<std::vector<Copy>> copies;  // the last group is still open
+  std::vector<Product> products;
   Warp& warp() { return block->warps[thread / 32]; }
 };
 
@@ -156,6 +168,42 @@ double product_entry(const double (*lanes)[6], int i, double sum) {
   return sum;
 }
 
+// An H100 cuts the terms of a sum to 25 bits under the largest one's exponent, which for a product
+// is the sum of its factors'. Then it cuts the sum.
+float aligned_sum(const float (&a)[8], const float (&b)[8], float c) {
+  const auto exponent = [](float x) { return std::max<int>(to_bits(x) >> 23 & 255, 1) - 127; };
+  double terms[9] = {c}, sum = c;
+  int top = c ? exponent(c) : -300;
+  for (int k = 0; k < 8; ++k) {
+    sum += terms[k + 1] = double(a[k]) * b[k];
+    if (terms[k + 1]) top = std::max(top, exponent(a[k]) + exponent(b[k]));
+  }
+  if (!std::isfinite(sum)) return sum;
+  const double units = from_bits((1023ull + 25 - top) << 52);
+  sum = 0;
+  for (double term : terms) sum += std::trunc(term * units);
+  return truncate(sum / units);
+}
+
+// Reads B as the PTX ISA describes it, for the depth as the fastest axis and no swizzling.
+void finish(const Product& p) {
+  const auto field = [&](int bit) { return (p.b >> bit & 0x3fff) * 16; };
+  if (p.b & ~0x3fff3fff3fffull) fail("a descriptor has bits that are not emulated");
+  for (int i = 0; i < p.count; ++i) {
+    const int column = i / 4 * 8 + current->thread % 4 * 2 + i % 2;
+    const char* from = current->block->shared.get() + field(0) + column / 8 * field(32);
+    float b[8];
+    for (int k : {0, 1}) std::memcpy(b + 4 * k, from + column % 8 * 16 + k * field(16), 16);
+    for (float& x : b) x = to_tf32(x);
+    p.d[i] = aligned_sum(p.a[i / 2 % 2], b, p.add ? p.d[i] : 0);
+  }
+}
+
+void land(std::vector<Copy>& copies) {
+  for (const Copy& copy : copies) std::memcpy(copy.to, copy.bytes, copy.size);
+  copies.clear();
+}
+
 void settle(Mailbox& box) {
   if (box.expecting && box.missing == 0) box = {0, 0, short(!box.parity)};
   ++progress;
@@ -173,7 +221,7 @@ void emulator::launch(void (*kernel)(const void*, void*), const void* args, cons
   blocks.resize(grid.cluster);
   for (Block& block : blocks) {
     block.warps.resize(grid.threads / 32);
-    block.shared.reset(static_cast<char*>(aligned_alloc(16, grid.shared_bytes / 16 * 16 + 16)));
+    block.shared.reset(static_cast<char*>(aligned_alloc(128, grid.shared_bytes / 128 * 128 + 128)));
   }
   for (unsigned first = 0; first < grid.blocks; first += grid.cluster) {
     run_cluster(first, ++launches & 1);
@@ -190,7 +238,7 @@ void emulator::start_copy(void* to, const void* from, int valid, int bytes) {
 void commit_copies() { current->copies.emplace_back(); }
 void emulator::finish_copies(int pending) {
   for (auto& groups = current->copies; int(groups.size()) > pending + 1; groups.pop_front()) {
-    for (const Copy& copy : groups.front()) std::memcpy(copy.to, copy.bytes, copy.size);
+    land(groups.front());
   }
 }
 
@@ -201,7 +249,8 @@ void* emulator::in_block(void* shared, int rank) {
 int thread_index() { return current->thread; }
 unsigned block_index() { return current->index; }
 void sync_warp() { wait(current->warp().barrier, 32); }
-void sync_block() { wait(current->block->barrier, grid.threads); }
+void sync_some(int number, int threads) { wait(current->block->barriers[number], threads); }
+void sync_block() { sync_some(0, grid.threads); }
 void sync_cluster() { wait(cluster_barrier, grid.cluster * grid.threads); }
 
 double shuffle_real(double x, int lane, int width) {
@@ -239,6 +288,43 @@ bool collect_letter(const Letter* from, unsigned& x, unsigned& y, unsigned stamp
   if (from->stamp != stamp) yield();
   x = from->x, y = from->y;
   return from->stamp == stamp;
+}
+
+unsigned shared_address(const void* p) {
+  return static_cast<const char*>(p) - current->block->shared.get();
+}
+
+void emulator::start_product(float* d, int count, const float (&a)[4], unsigned long long b,
+                             bool add) {
+  const auto lanes = exchange(to_tf32(a[0]), to_tf32(a[1]), to_tf32(a[2]), to_tf32(a[3]));
+  Product product{d, count, {}, b, add};
+  for (int i = 0; i < 16; ++i) {
+    product.a[i / 8][i % 8] = lanes[current->thread % 32 / 4 * 4 + i % 4][i / 8 + i / 4 % 2 * 2];
+  }
+  if (!add) std::fill_n(d, count, NAN);
+  current->products.push_back(product);
+}
+void emulator::finish_products() {
+  for (const Product& product : current->products) finish(product);
+  current->products.clear();
+}
+
+void open_signal(Signal& signal, int arrivals) { signal = {short(arrivals), short(arrivals)}; }
+void arrive(Signal& signal) {
+  if (--signal.missing == 0) signal.missing = signal.arrivals, signal.parity ^= 1;
+  ++progress;
+}
+void arrive_after_copies(Signal& signal) {
+  for (auto& group : current->copies) {
+    for (const Copy& copy : group) current->block->signalled[&signal].push_back(copy);
+    group.clear();
+  }
+  arrive(signal);
+}
+void await_signal(Signal& signal, int round_parity) {
+  while (signal.parity == round_parity) yield();
+  land(current->block->signalled[&signal]);
+  ++progress;
 }
 
 void open_mailbox(Mailbox& box) { box = {}; }

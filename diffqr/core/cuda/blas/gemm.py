@@ -1,11 +1,14 @@
-"""Matrix products, by the tensor-core kernel or by cuBLAS."""
+"""Matrix products, by one of the two tensor-core kernels or by cuBLAS."""
 
 import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from diffqr.core.cuda import maps
+from diffqr.core.cuda.blas import pipeline
+from diffqr.core.cuda.blas.product import LONGEST_SUM, Product
 from diffqr.core.runtime._kernel import ITEM_SIZE, Kernel, instance
 from diffqr.core.runtime._program import WORKSPACE, Pointer, Program, ceil_div, round_up
 from diffqr.core.runtime._target import Limits
@@ -35,8 +38,6 @@ _SHORT_TILINGS: dict[str, tuple[Tiling, ...]] = _TILINGS | {
     "float64": (Tiling(32, 32, 16, 16, 16, 3, 5, 16), Tiling(64, 64, 16, 32, 32, 3, 2, 32)),
     "complex128": tuple(tiling._replace(run=8) for tiling in _TILINGS["complex128"]),
 }
-_LEAST_PIECE = 128  # of a split sum
-_LONGEST_SUM = 4096  # rounding grows with the length of one running sum
 _SHORT_SUM = 1024  # equal terms leave 50 eps, which is under the default threshold of the rank
 _BLAS_SUM = 512  # real terms; cuBLAS adds all of a call's into one running sum
 _BLAS_WORKSPACE = 4 * 2**20
@@ -58,6 +59,7 @@ def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
     tilings = dict.fromkeys(_TILINGS[dtype] + _SHORT_TILINGS[dtype])
     for choice in itertools.product(tilings, (False, True), (False, True)):
         yield _kernel(dtype, *choice)
+    yield from pipeline.kernels(limits, dtype)
 
 
 def multiply(
@@ -82,32 +84,38 @@ def multiply(
         return
     if a.columns == 0:
         return maps.copy(program, out, plus)
-    triangle = int(lower_out)
+    product = Product(out, a, b, plus, negate, lower_b, int(lower_out))
     if not out.by_rows:
-        out, a, b, plus, lower_b, triangle = out.T, b.T, a.T, plus and plus.T, False, -triangle
-    skips_much = lower_b or (
-        lower_out and max(out.rows, out.columns) < 2 * min(out.rows, out.columns)
-    )
-    if not (skips_much or short_sums) and _try_blas(program, out, a, b, plus, negate):
+        product = product.T
+    squarish = max(out.rows, out.columns) < 2 * min(out.rows, out.columns)
+    skips_much = product.lower_b or (lower_out and squarish)
+    if not (skips_much or short_sums) and _try_blas(program, product):
         return
+    if choice := pipeline.choose(program, product, short_sums):
+        launch = functools.partial(pipeline.launch, program, choice)
+        return _in_pieces(program, launch, choice.product, choice.pieces, pipeline.DEPTH)
     narrow, wide = (_SHORT_TILINGS if short_sums else _TILINGS)[program.dtype]
     enough = program.limits.multiprocessors
-    long_sum = plus is None and not lower_b and a.columns >= 2 * _LEAST_PIECE
-    most_pieces = a.columns // _LEAST_PIECE if long_sum else 1
-    few = _tiles(program, out, wide) * most_pieces < enough
+    few = _tiles(program, product, wide) * product.pieces_near(enough) < enough
     tiling = narrow if few or min(out.rows, out.columns) <= narrow.rows else wide
-    longest = _SHORT_SUM if short_sums else _LONGEST_SUM
-    pieces = max(2 * enough // _tiles(program, out, tiling), ceil_div(a.columns, longest))
-    if min(pieces, most_pieces) <= 1:
-        return _launch(
-            program, tiling, out, a, b, plus=plus, negate=negate, lower_b=lower_b, triangle=triangle
-        )
-    step = round_up(ceil_div(a.columns, min(pieces, most_pieces)), tiling.depth)
+    wanted = 2 * enough // _tiles(program, product, tiling)
+    pieces = product.pieces_near(wanted, _SHORT_SUM if short_sums else LONGEST_SUM)
+    _in_pieces(program, functools.partial(_launch, program, tiling), product, pieces, tiling.depth)
+
+
+def _in_pieces(
+    program: Program, launch: Callable[[Product], None], product: Product, pieces: int, unit: int
+) -> None:
+    """Split the sums in at most that many pieces, of a multiple of `unit` terms."""
+    if pieces == 1:
+        return launch(product)
+    out, a, b = product[:3]
+    step = round_up(ceil_div(a.columns, pieces), unit)
     pieces = ceil_div(a.columns, step)
     with program.scope():
         sums = program.scratch(pieces * out.rows, out.columns).pieces(out.rows)[: out.rows, :]
         a, b = a.pieces(columns=step), b.pieces(step)
-        _launch(program, tiling, sums, a, b, negate=negate, pieces=pieces, k_step=step)
+        launch(Product(sums, a, b, negate=product.negate, pieces=pieces, k_step=step))
         maps.sum_pieces(program, out, sums, pieces)
 
 
@@ -116,47 +124,27 @@ def multiply_leaves(program: Program, a: View, factors: View, height: int) -> No
     n = a.columns
     tiling = next(t for t in _TILINGS[program.dtype] if t.columns >= n)
     a, b, pieces = a.pieces(height), factors.pieces(n)[:n, :], ceil_div(a.rows, height)
-    _launch(program, tiling, a, a, b, pieces=pieces, m_step=height)
+    _launch(program, tiling, Product(a, a, b, pieces=pieces, m_step=height))
 
 
-def _tiles(program: Program, out: View, tiling: Tiling) -> int:
-    return program.batch * ceil_div(out.rows, tiling.rows) * ceil_div(out.columns, tiling.columns)
+def _tiles(program: Program, product: Product, tiling: Tiling) -> int:
+    return program.batch * product.pieces * math.prod(product.tiles(tiling.rows, tiling.columns))
 
 
-def _launch(
-    program: Program,
-    tiling: Tiling,
-    out: View,
-    a: View,
-    b: View,
-    *,
-    plus: View | None = None,
-    negate: bool = False,
-    lower_b: bool = False,
-    triangle: int = 0,
-    pieces: int = 1,
-    m_step: int = 0,
-    k_step: int = 0,
-) -> None:
-    row_tiles = ceil_div(m_step or out.rows, tiling.rows)
-    column_tiles = ceil_div(out.columns, tiling.columns)
-    program.launch(
-        _kernel(program.dtype, tiling, a.by_rows, not b.by_rows),
-        program.batch * pieces * row_tiles * column_tiles,
-        *(a, b, plus, out, out.rows, m_step, a.columns, k_step, out.columns),
-        *(row_tiles, column_tiles, pieces, negate, lower_b, triangle),
-    )
+def _launch(program: Program, tiling: Tiling, product: Product) -> None:
+    kernel = _kernel(program.dtype, tiling, product.a.by_rows, not product.b.by_rows)
+    arguments = product.arguments(tiling.rows, tiling.columns)
+    program.launch(kernel, _tiles(program, product, tiling), *arguments)
 
 
-def _try_blas(
-    program: Program, out: View, a: View, b: View, plus: View | None, negate: bool
-) -> bool:
+def _try_blas(program: Program, product: Product) -> bool:
     """Hand a large, plain product in double precision to cuBLAS, if it can take the layout."""
+    out, a, b, plus, negate = product[:5]
     m, n, k = out.rows, out.columns, a.columns
     double = program.dtype in ("float64", "complex128")
     if not double or program.batch * m * n * k < program.limits.blas_work:
         return False
-    if min(m, n, k) < program.limits.panel or k > _LONGEST_SUM or plus not in (None, out):
+    if min(m, n, k) < program.limits.panel or k > LONGEST_SUM or plus not in (None, out):
         return False
     # cuBLAS is column-major, so it computes out^T = b^T a^T.
     forms = [_blas_form(v, program.dtype) for v in (b, a, out)]
