@@ -4,6 +4,12 @@
 #include "../qr/columns.cuh"
 #include "../qr/pivots.cuh"
 
+// Whether `rule` would change nothing of column j in the rows from `first` to `last`.
+template <typename Rule, typename T>
+DEVICE bool keeps(const Rule&, const View<T>& out, Index first, Index last, Index j) {
+  return false;
+}
+
 template <typename T, typename Rule>
 struct Map {
   static constexpr int threads = 256, min_blocks = 1;
@@ -21,9 +27,10 @@ struct Map {
     const Index i = (band - b * args.row_tiles) * step * Rule::repeats + (thread_index() >> shift);
     const Index j = ((block_index() - band * args.column_tiles) << shift) +
                     (thread_index() & ((1 << shift) - 1));
-    if (j >= args.n) return;
+    const Index last = i + (Rule::repeats - 1) * step;
+    if (j >= args.n || keeps(args.rule, args.out, i, last, j)) return;
     const View<T> out = args.out.matrix(b);
-    if (i + (Rule::repeats - 1) * step < args.m) {
+    if (last < args.m) {
       apply<Rule::repeats>(args.rule, out, b, i, step, j);
     } else {
 #pragma unroll 1
@@ -135,6 +142,11 @@ struct Assemble {
     return (in_block ? diagonal.entry(b, i, j) : work.matrix(b).at(i, j)) * diagonal.sign(b, i);
   }
 };
+template <typename T>
+DEVICE bool keeps(const Assemble<T>& rule, const View<T>& out, Index first, Index last, Index j) {
+  const bool in_place = out.data == rule.work.data && !rule.diagonal.positive;
+  return first > j ? rule.packed : in_place && last < (j & -rule.diagonal.width);
+}
 
 // low(M^H - M), added to what is there if `accumulate`.
 template <typename T>

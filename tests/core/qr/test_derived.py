@@ -93,8 +93,8 @@ def test_solve_reads_only_its_triangle(name, shape, dtype):
 @pytest.mark.parametrize(
     ("name", "shape"),
     cases(
-        toy=[(7, 5, 5), (7, 5, 3), (7, 5, 0), (40, 19, 19), (40, 19, 11)],
-        gpu=[(30, 30, 30), (80, 75, 9), (301, 301, 301), (5000, 100, 70)],
+        toy=[(7, 5, 5), (7, 5, 3), (7, 5, 0), (40, 19, 19), (40, 19, 11), (40, 27, 27)],
+        gpu=[(30, 30, 30), (80, 75, 9), (301, 301, 301), (5000, 100, 70), (400, 360, 350)],
     ),
 )
 def test_reflectors_multiply_as_lapacks(name, shape, dtype):

@@ -33,7 +33,7 @@ def lapack_geqrf(a):
     return np.stack([h for h, _ in pairs]), np.stack([tau for _, tau in pairs])
 
 
-@pytest.mark.parametrize(("name", "shape"), EVERY_PATH)
+@pytest.mark.parametrize(("name", "shape"), EVERY_PATH + cases(gpu_wgmma=[(400, 360)]))
 def test_every_family_passes_the_gate(name, shape, dtype):
     a = gate.mixed_batch(np.random.default_rng(0), *shape, dtype)
     q, r = machine(name, dtype).qr(a)
@@ -146,6 +146,7 @@ FEW_PATHS = cases(
     host=[(7, 5), (5003, 9)],
     toy=[(7, 5), (100, 6), (19, 35)],
     gpu=[(30, 30), (40000, 20), (301, 301)],
+    gpu_wgmma=[(400, 360)],
 )
 
 

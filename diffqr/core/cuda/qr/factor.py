@@ -1,13 +1,12 @@
 """QR of any shape: panels and block reflectors, until what is left can be factored in one go."""
 
-import functools
 import itertools
 from typing import NamedTuple
 
 from diffqr.core.cuda import maps
 from diffqr.core.cuda.blas import gemm
 from diffqr.core.cuda.qr.panel import factor_panel, is_panel
-from diffqr.core.cuda.qr.reflectors import Block, project, reflect
+from diffqr.core.cuda.qr.reflectors import Block, block_width, finish_reflection, project, reflect
 from diffqr.core.cuda.qr.steps import householder
 from diffqr.core.cuda.qr.steps.householder import Output
 from diffqr.core.runtime._program import Program, ceil_div
@@ -16,6 +15,7 @@ from diffqr.core.runtime._view import View
 _NARROW = 32  # columns up to which reflecting them all beats a product with Q
 _LEAST_SLAB = 8  # rows for each column
 _FEW = 16  # multiprocessors for each matrix, from which panels alone leave most of them idle
+_COPY_WORK = 64  # multiply-adds that take as long as copying an entry
 
 
 class _Panel(NamedTuple):
@@ -25,6 +25,7 @@ class _Panel(NamedTuple):
     tau: View
     r: View
     products: View  # room for a^H V
+    source: View  # where the entries of `a` are until this step
 
     @property
     def block(self) -> Block:
@@ -66,8 +67,21 @@ def _blocked(program: Program, x: View, q: View | None, r: View, positive: bool)
     if q:
         for block in reversed(blocks):
             j = m - block.v.rows
-            reflect(program, block, q[j:, j:], adjoint=False)
+            _extend(program, block, q[j:, j:])
     maps.assemble(program, r, work, diagonal, packed=False)
+
+
+def _extend(program: Program, block: Block, q: View) -> None:
+    """Multiply `q` by the block. Its leading square of that width has zeros beside and below it."""
+    v, width = block.v, block.v.columns
+    zeros = program.batch * width * (q.rows + q.columns - 2 * width)
+    if zeros * width < program.limits.spared_work:
+        return reflect(program, block, q, adjoint=False)
+    with program.scope():
+        products = program.scratch(q.columns, width)
+        for part in slice(width), slice(width, None):
+            project(program, products[part, :], q[part, part], v[part, :])
+        finish_reflection(program, block, q, products, q, adjoint=False)
 
 
 def _by_slabs(program: Program, x: View, q: View | None, r: View, positive: bool) -> None:
@@ -118,20 +132,24 @@ def geqrf(program: Program, x: View, h: View, tau: View) -> None:
 def _eliminate(
     program: Program, x: View, work: View, tau: View, q_columns: int, positive: bool
 ) -> tuple[list[Block], maps.DiagonalBlocks]:
-    """Copy `x` to `work`, and factor panels until the corner that is left is one itself.
+    """Factor panels of `x` into `work`, until the corner that is left is one itself.
 
     Each panel of `work` becomes its explicit V, so R's diagonal blocks are kept apart.
     """
-    k, limits = tau.columns, program.limits
-    width = 2 * limits.panel if k >= limits.double_panels else limits.panel
+    k = tau.columns
+    width = block_width(program, k)
     diagonal = program.scratch(k, min(width, k))
     products = program.scratch(work.columns, min(width, k))
-    maps.copy(program, work, x)
+    # The first step can read `x` where it lies, for two more launches.
+    small = _COPY_WORK * program.batch * x.rows * x.columns < program.limits.spared_work
+    if small or is_panel(program, work, q_columns):
+        maps.copy(program, work, x)
+        x = work
     panels, j = [], 0
     while j < k and not is_panel(program, work[j:, j:], q_columns - j):
         end = min(j + width, k)
         r, room = diagonal[j:end, : end - j], products[j:, : end - j]
-        panels.append(_Panel(work[j:, j:], tau[:, j:end], r, room))
+        panels.append(_Panel(work[j:, j:], tau[:, j:end], r, room, work[j:, j:] if j else x))
         j = end
     if panels:
         _factor(program, panels[0])
@@ -147,38 +165,51 @@ def _advance(program: Program, panel: _Panel, following: _Panel | None) -> None:
     work = program.batch * a.rows * (a.columns - near) * width
     few = program.batch <= ceil_div(limits.multiprocessors, _FEW)
     if following is None or not few or work < limits.overlap_work:
-        _update(program, panel, 0, a.columns)
+        _project(program, panel, 0, a.columns)
+        _reflect(program, panel, width, a.columns)
         if following:
             _factor(program, following)
         return
+
     # The next panel needs only its own columns, and keeps few multiprocessors busy.
-    _update(program, panel, 0, near)
-    program.overlap(
-        functools.partial(_factor, program, following),
-        functools.partial(_update, program, panel, near, a.columns),
-    )
+    def urgent() -> None:
+        _reflect(program, panel, width, near)
+        _factor(program, following)
+
+    def background() -> None:
+        _project(program, panel, near, a.columns)
+        _reflect(program, panel, near, a.columns)
+
+    _project(program, panel, 0, near)
+    program.overlap(urgent, background)
 
 
-def _update(program: Program, panel: _Panel, start: int, end: int) -> None:
-    """Reflect those columns. From 0, the same product with V also gives V^H V."""
-    block, a, products = panel.block, panel.a, panel.products
-    project(program, products[start:end, :], a[:, start:end], block.v)
-    rest = slice(max(start, block.v.columns), end)
-    reflect(program, block, a[:, rest], adjoint=True, products=products[rest, :])
+def _project(program: Program, panel: _Panel, start: int, end: int) -> None:
+    """Multiply the adjoint of those columns by V. The panel's own give V^H V."""
+    block = panel.block
+    if start == 0 and panel.source != panel.a:
+        project(program, block.gram, block.v, block.v)
+        start = block.v.columns
+    project(program, panel.products[start:end, :], panel.source[:, start:end], block.v)
+
+
+def _reflect(program: Program, panel: _Panel, start: int, end: int) -> None:
+    known = panel.products[start:end, :], panel.source[:, start:end]
+    finish_reflection(program, panel.block, panel.a[:, start:end], *known, adjoint=True)
 
 
 def _factor(program: Program, panel: _Panel) -> None:
-    _factor_block(program, panel.block.v, panel.tau, panel.r)
+    _factor_block(program, panel.source[:, : panel.tau.columns], panel.block.v, panel.tau, panel.r)
 
 
-def _factor_block(program: Program, v: View, tau: View, r: View) -> None:
+def _factor_block(program: Program, source: View, v: View, tau: View, r: View) -> None:
     half = program.limits.panel
     if v.columns <= half:
-        return factor_panel(program, v, r=r, out=v, output=Output.EXPLICIT, tau=tau)
+        return factor_panel(program, source, r=r, out=v, output=Output.EXPLICIT, tau=tau)
     with program.scope():
-        left = _Panel(v, tau[:, :half], r[:half, :half], program.scratch(v.columns, half))
+        left = _Panel(v, tau[:, :half], r[:half, :half], program.scratch(v.columns, half), source)
         _factor(program, left)
-        _update(program, left, 0, v.columns)
+        _advance(program, left, None)
     maps.copy(program, r[:half, half:], v[:half, half:])
     maps.copy(program, v[:half, half:], None)
-    _factor_block(program, v[half:, half:], tau[:, half:], r[half:, half:])
+    _factor_block(program, v[half:, half:], v[half:, half:], tau[:, half:], r[half:, half:])

@@ -21,6 +21,17 @@ class Block(NamedTuple):
     gram: View  # V^H V
 
 
+def block_width(program: Program, count: int) -> int:
+    """How many of `count` reflectors make a block: those of one panel, or of two.
+
+    Two halve the traffic of the updates, which pays sooner the faster the products are.
+    """
+    limits, least = program.limits, program.limits.double_panels
+    if limits.warpgroups and program.dtype == "float32":
+        least //= 6  # tuned on an H200
+    return limits.panel * (2 if count >= least else 1)
+
+
 def project(program: Program, out: View, c: View, v: View) -> None:
     """out = C^H V.
 
@@ -30,17 +41,21 @@ def project(program: Program, out: View, c: View, v: View) -> None:
     gemm.multiply(program, out, c.H, v, short_sums=True)
 
 
-def reflect(
-    program: Program, block: Block, c: View, *, adjoint: bool, products: View | None = None
-) -> None:
-    """Multiply `c` in place by the block or its adjoint. `products` is C^H V, if that is known."""
+def reflect(program: Program, block: Block, c: View, *, adjoint: bool) -> None:
+    """Multiply `c` in place by the block or its adjoint."""
     with program.scope():
-        if products is None:
-            products = program.scratch(c.columns, block.v.columns)
-            project(program, products, c, block.v)
-        t, inverse = (block.gram, block.tau) if adjoint else (block.gram.H, block.tau.conj())
-        solve_right(program, products, t, products, upper=adjoint, inverse=inverse)
-        gemm.multiply(program, c, block.v, products.H, plus=c, negate=True)
+        products = program.scratch(c.columns, block.v.columns)
+        project(program, products, c, block.v)
+        finish_reflection(program, block, c, products, c, adjoint=adjoint)
+
+
+def finish_reflection(
+    program: Program, block: Block, out: View, products: View, c: View, *, adjoint: bool
+) -> None:
+    """`out` = the block or its adjoint times C. It uses up `products`, which is C^H V."""
+    t, inverse = (block.gram, block.tau) if adjoint else (block.gram.H, block.tau.conj())
+    solve_right(program, products, t, products, upper=adjoint, inverse=inverse)
+    gemm.multiply(program, out, block.v, products.H, plus=c, negate=True)
 
 
 def apply_packed(
@@ -53,8 +68,9 @@ def apply_packed(
     from_identity: bool = False,
     panels: int = 1,
 ) -> None:
-    """Multiply `c` in place by the reflectors, in blocks that are so many `panels` wide."""
-    starts = range(0, tau.columns, panels * program.limits.panel)
+    """Multiply `c` in place by the reflectors, in blocks of at least so many `panels`."""
+    width = max(panels * program.limits.panel, block_width(program, min(tau.columns, c.columns)))
+    starts = range(0, tau.columns, width)
     for j in starts if adjoint else reversed(starts):
         panel = slice(j, min(j + starts.step, tau.columns))
         packed = h[j:, panel]
