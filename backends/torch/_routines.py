@@ -85,17 +85,20 @@ def _eigh(x: Tensor, vectors: bool) -> Arrays:
 
 
 def _getrf(x: Tensor) -> Arrays:
-    (m, n), wide = x.shape[-2:], x.to(_exact_dtype(x))
-    if not x.is_cpu:
-        lu, swaps, _ = _linalg(torch.linalg.lu_factor_ex, wide)
-        return lu.to(x.dtype), torch.lu_unpack(lu.real, swaps, unpack_data=False)[0].argmax(-2)
-    # After set_num_threads, a batch of matrices that MKL would share out hangs, or comes out wrong.
-    stack = wide.reshape(-1, m, n)
-    parts = stack.split(1 if m * n > _MOST_BATCHED else len(stack))
-    lus, swaps, _ = zip(*map(torch.linalg.lu_factor_ex, parts), strict=True)
-    orders = [order_of_swaps(row, m) for row in (torch.cat(swaps) - 1).tolist()]
-    p = torch.tensor(orders, device="cpu").reshape(x.shape[:-1])
-    return torch.cat(lus).to(x.dtype).reshape(x.shape), p
+    # Matrices go one at a time. On a GPU, a batch may wait for the device. On the CPU after
+    # set_num_threads, a batch of those that MKL would share out hangs, or comes out wrong.
+    m, n = x.shape[-2:]
+    stack = x.to(_exact_dtype(x)).reshape(-1, m, n)
+    if not x.is_cpu and len(stack) > 8 * n:  # the array steps take fewer launches
+        return NotImplemented
+    parts = stack.split(len(stack) if x.is_cpu and m * n <= _MOST_BATCHED else 1)
+    lus, swaps, _ = zip(*[_linalg(torch.linalg.lu_factor_ex, part) for part in parts], strict=True)
+    lu, swapped = torch.cat(lus), torch.cat(swaps)
+    if x.is_cpu:
+        p = torch.tensor([order_of_swaps(row, m) for row in (swapped - 1).tolist()], device="cpu")
+    else:
+        p = torch.lu_unpack(lu.real, swapped, unpack_data=False)[0].argmax(-2)
+    return lu.to(x.dtype).reshape(x.shape), p.reshape(x.shape[:-1])
 
 
 def _substitute(t: Tensor, b: Tensor, **options: bool) -> Tensor:

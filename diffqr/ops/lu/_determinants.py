@@ -19,7 +19,7 @@ from typing import Any
 
 from diffqr.core.cpu import lu as cpu
 from diffqr.core.cuda.lu import recipes as cuda
-from diffqr.ops._matrices import diagonal, identity, is_complex, is_empty, total
+from diffqr.ops._matrices import column_scales, diagonal, identity, is_complex, is_empty, total
 from diffqr.ops._op import Op, Rules
 from diffqr.ops._scope import Scope
 from diffqr.ops._spec import Array, Arrays, Spec
@@ -47,7 +47,9 @@ def _pull_back(
 
 def _signed_logarithm(scope: Scope, a: Array, factors: Arrays) -> Arrays:
     xp, pivots = scope.xp, _guard.pivots(scope, a, *factors)
-    sign = xp.prod(xp.sign(pivots), axis=-1)
+    # On CuPy, the namespace's sign would wait for the device.
+    near_one = pivots * (1 / column_scales(xp, pivots[..., None, :])[..., 0, :])
+    sign = xp.prod(over_pivots(xp, near_one, xp.abs(near_one)), axis=-1)
     logarithm = xp.sum(xp.log(xp.abs(pivots)), axis=-1)
     sign = xp.where(sign == 0, 0.0, sign / xp.abs(sign))
     return xp.where(xp.isnan(logarithm), xp.nan, sign), logarithm

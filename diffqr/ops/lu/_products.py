@@ -16,7 +16,8 @@ def times_power(xp: Any, x: Array, exponents: Array) -> Array:
     info = xp.finfo(exponents.dtype)
     most = -math.log2(float(info.smallest_normal) / float(info.eps)) - 1
     for _ in range(3):  # which span all the floats
-        step = xp.clip(exponents, -most, most)
+        # On CuPy, the namespace's clip would wait for the device.
+        step = xp.where(exponents > most, most, xp.where(exponents < -most, -most, exponents))
         scaled = x * column_scales(xp, 1.5 * 2.0 ** step[..., None, :])[..., 0, :]
         # A complex product would make NaN of an infinity.
         x = xp.where(xp.isinf(x), x, scaled) if is_complex(xp, x) else scaled
