@@ -6,7 +6,7 @@ from typing import Any
 import array_api_compat.torch as compat
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from diffqr.autodiff import _creation
 from diffqr.autodiff._engine import Engine, Flat, Linear, Pullback, Unary
@@ -84,6 +84,8 @@ class TorchEngine(Engine):
         return x.requires_grad or _is_transformed(x)
 
     def slopes(self, f: Unary, x: Tensor) -> Tensor:
+        if is_exporting():  # which cannot trace a pullback
+            return torch.func.jvp(f, (x.contiguous(),), (torch.ones_like(x).contiguous(),))[1]
         if not x.requires_grad or (_is_transformed(x) and not is_dtensor(x)):
             return super().slopes(f, x)
         # torch.func is slower, and takes neither a DTensor nor the hooks of a checkpoint.

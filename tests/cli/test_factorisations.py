@@ -18,7 +18,8 @@ SMALL = Problem(3, 5, 5, "complex64")
 @pytest.fixture
 def rows(device, monkeypatch, tmp_path):
     whole = suite._works
-    monkeypatch.setattr(suite, "_works", lambda f: [w._replace(problems=()) for w in whole(f)])
+    usual = {"problems": (), "cpu_musts": None}
+    monkeypatch.setattr(suite, "_works", lambda f: [w._replace(**usual) for w in whole(f)])
     monkeypatch.setattr(suite, "targets", lambda family: {SMALL: (1e6, 0.0001)})
     monkeypatch.setattr(suite, "sweep", lambda: [Problem(2, 4, 4)])
     monkeypatch.setattr(suite, "_SCALING", [SMALL])
@@ -52,6 +53,8 @@ def test_the_frameworks_own_functions_do_the_same_work(device, family):
             given = [peer.put(x) for x in arguments]
             found = work.own(peer)(*(work.convert(peer, given) if work.convert else given))
             ours, theirs = (suite._listed(y)[work.output] for y in (work.function(*given), found))
+            if work.free_phases:
+                ours, theirs = abs(ours), abs(theirs)
             assert float(abs(ours - theirs).max()) < 1e-10 * float(abs(ours).max())
 
 

@@ -9,7 +9,15 @@ import pytest
 import diffqr
 
 ROOT = Path(__file__).parents[2]
-PAGES = ("guide.md", "migrating.md", "family.md", "cholesky-lu.md", "structured.md", "autodiff.md")
+PAGES = (
+    "guide.md",
+    "migrating.md",
+    "family.md",
+    "cholesky-lu.md",
+    "spectra.md",
+    "structured.md",
+    "autodiff.md",
+)
 TEXTS = [(ROOT / "README.md").read_text(), *((ROOT / "docs" / page).read_text() for page in PAGES)]
 EXAMPLES = re.findall(r"```python\n(.*?)```", "".join(TEXTS), re.DOTALL)
 

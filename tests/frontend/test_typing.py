@@ -42,6 +42,8 @@ def any_library(x: T) -> None:
     assert_type(diffqr.slogdet(x).sign, T)
     assert_type(diffqr.lu_solve(*diffqr.lu_factor(x), x), T)
     assert_type((diffqr.inv(x), diffqr.det(x)), tuple[T, T])
+    assert_type(diffqr.eigh(x), diffqr.EighResult[T])
+    assert_type((diffqr.eigvalsh(x), diffqr.hermitian_function(x, abs)), tuple[T, T])
     assert_type(diffqr.matmul(diffqr.Adjoint(x), x), T)
     assert_type(diffqr.einsum("ij,jk", x, x), T)
 

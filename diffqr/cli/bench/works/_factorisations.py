@@ -62,6 +62,13 @@ class Work(NamedTuple):
         Those of its whole calls, if not the family's targets.
     on_cpu
         Whether the CPU's part times it.
+    cpu_musts
+        For each batch and side of that part, the least ratio of times, if not the usual ones.
+    gradient
+        ``(*arguments, y_bar)``, giving the right gradients of the batch's `sample`, where they are
+        too sensitive to compare with those of another run.
+    free_phases
+        Whether the framework's own function may give the columns of that result other phases.
     """
 
     name: str
@@ -73,6 +80,9 @@ class Work(NamedTuple):
     limit: float = 256.0
     problems: Sequence[Problem] = ()
     on_cpu: bool = False
+    cpu_musts: Mapping[tuple[int, int], float] | None = None
+    gradient: Function | None = None
+    free_phases: bool = False
 
     @property
     def function(self) -> Function:
@@ -127,10 +137,14 @@ def _is_floating(x: Any) -> bool:
     return "int" not in str(x.dtype)
 
 
-def _compare(work: Work, f: Function, arguments: Sequence[Any], results: Sequence[Any]) -> float:
-    """The distance of `results` from what `f` gives on the portable route in double, in eps."""
+def _portably(f: Function, arguments: Sequence[Any]) -> Any:
+    """What `f` gives on the portable route, in double."""
     with diffqr.use_core("never"):
-        expected = _listed(f(*[widen(x) if _is_floating(x) else x for x in arguments]))
+        return f(*[widen(x) if _is_floating(x) else x for x in arguments])
+
+
+def _compare(work: Work, results: Sequence[Any], expected: Sequence[Any]) -> float:
+    """Their distance, in eps."""
     errors = [0.0]
     for found, wanted in zip(results, expected, strict=True):
         if _is_floating(found):
@@ -144,10 +158,12 @@ def _compare(work: Work, f: Function, arguments: Sequence[Any], results: Sequenc
 
 def _checked(work: Work, f: Function, arguments: Sequence[Any]) -> Row:
     arrays = sample([*arguments, *_listed(f(*arguments))])
-    arguments, results = arrays[: len(arguments)], arrays[len(arguments) :]
+    few, results = arrays[: len(arguments)], arrays[len(arguments) :]
     if f is work.function and work.check is not None:
-        return {"error_eps": work.check(arguments, results)}
-    return {"error_eps": _compare(work, f, arguments, results)}
+        return {"error_eps": work.check(few, results)}
+    if f is not work.function and work.gradient is not None:
+        return {"error_eps": _compare(work, results, _listed(work.gradient(*arguments)))}
+    return {"error_eps": _compare(work, results, _listed(_portably(f, few)))}
 
 
 def _draw(harness: Harness, work: Work, problem: Problem) -> Sequence[Any]:
@@ -190,7 +206,8 @@ def _race(
 ) -> Row:
     """Whole calls of diffqr's function and the framework's own, which take turns."""
     arguments = list(_draw(harness, work, problem))
-    functions: list[Any] = [work.function, work.own(peer)]
+    own: Any = work.own(peer)
+    functions = [work.function, own]
     checked, cotangent = work.function, []
     if gradient:
         y = _listed(work.function(*arguments))[work.output]
@@ -201,7 +218,10 @@ def _race(
     row = _checked(work, checked, arguments + cotangent)
     ours, cotangent = ([peer.put(x) for x in xs] for xs in (arguments, cotangent))
     theirs = list(work.convert(peer, ours)) if work.convert else ours
-    calls = zip(functions, (ours + cotangent, theirs + cotangent), strict=True)
+    own_cotangent = cotangent
+    if gradient and work.free_phases:  # torch refuses a cotangent that would turn a phase
+        own_cotangent = [_listed(own(*theirs))[work.output]]
+    calls = zip(functions, (ours + cotangent, theirs + own_cotangent), strict=True)
     times = peer.alternating_ms(list(calls))
     return row | _judged(times[0], times[1], must)
 
@@ -259,7 +279,7 @@ def cases(harness: Harness, family: str, parts: Sequence[str]) -> Iterator[Case]
 def cpu_cases(setting: _cpu.Setting, family: str) -> Iterator[Case]:
     """Large batches of small matrices."""
     for work in [work for work in _works(family) if work.on_cpu]:
-        for row, ((batch, n), must) in enumerate(_ON_CPU.items(), 1):
+        for row, ((batch, n), must) in enumerate((work.cpu_musts or _ON_CPU).items(), 1):
             for dtype in "float32", "float64":
                 problem, frameworks = Problem(batch, n, n, dtype), list(setting.peers.values())
                 measure = functools.partial(_on_cpu, frameworks, work, problem, must)
