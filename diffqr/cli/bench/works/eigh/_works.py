@@ -33,7 +33,7 @@ def _check(arguments: Sequence[Any], results: Sequence[Any]) -> float:
 
 def _gradient(x: Any, y_bar: Any) -> Any:
     """By the portable rule in double, from the factors that the call itself finds."""
-    w, v, y_bar = map(widen, sample([*diffqr.eigh(x), y_bar]))
+    v, w, y_bar = map(widen, sample([*diffqr.eigh(x)[::-1], y_bar]))
     rtol = threshold(None, x.shape[-1], float(array_namespace(x).finfo(x.dtype).eps))
     cotangents = (y_bar, None) if y_bar.ndim == v.ndim else (None, y_bar)
     with diffqr.use_core("never"):
