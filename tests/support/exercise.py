@@ -133,7 +133,8 @@ def tasks(usual, cramped):
     yield from [(usual, add_rows, (2, 41, 41)), (usual, add_rows, (1, 133, 133))]
     yield from [(usual, gather, (2, 3, 4, 4)), (cramped, pivot, (1, 130, 20))]
     yield from ((usual, use_lu, (2, n, n)) for n in (3, 7, 13, 19, 35))
-    yield from [(cramped, use_lu, (2, 67, 67)), (cramped, eliminate, (1, 1100, 5))]
+    yield cramped, use_lu, (2, 67, 67)
+    yield from ((cramped, eliminate, (1, 1100, n)) for n in (5, 11))
     yield from ((usual, eliminate, shape) for shape in [(5, 3, 4), (1, 70, 67), (1, 600, 9)])
     yield from ((usual, use_cholesky, (2, n, n)) for n in (3, 7, 13, 19, 35, 131))
     yield (cramped, use_cholesky, (2, 131, 131))

@@ -13,11 +13,10 @@
 #pragma once
 #include "elimination.cuh"
 
-template <typename T, int TR, int RM, int CN, int Threads, int MinBlocks, bool Clustered,
-          bool Eager>
+template <typename T, int TR, int RM, int CN, int Threads, int MinBlocks, bool Clustered>
 struct Panel {
   static constexpr int threads = Threads, min_blocks = MinBlocks, teams = Threads / TR;
-  using Team = Elimination<T, TR, RM, CN, Clustered, Eager>;
+  using Team = Elimination<T, TR, RM, CN, Clustered, 4>;
   static constexpr int rows = Team::rows;
 
   struct Args {

@@ -30,24 +30,22 @@ struct Bid {
   MEMBER Bits size_of(T x) {
     return to_bits(is_complex<T> ? fabs(real(x)) + fabs(imag(x)) : fabs(real(x)));
   }
+  DEVICE bool beats(Bid other) const {
+    if constexpr (sizeof(Bits) == 4) {
+      return ((unsigned long long)size << 32 | rank) >
+             ((unsigned long long)other.size << 32 | other.rank);
+    } else {
+      return size > other.size || (size == other.size && rank > other.rank);
+    }
+  }
   DEVICE void raise(Bid other) {
-    const bool wins = other.size > size || (other.size == size && other.rank > rank);
+    const bool wins = other.beats(*this);
     size = wins ? other.size : size, rank = wins ? other.rank : rank;
   }
   template <int Lanes>
   DEVICE Bid best_among() const {
     const Bits best = greatest_among<Lanes>(size);
     return {best, greatest_among<Lanes>(size == best ? rank : 0u)};
-  }
-  // A bit for each lane of the warp that has the best bid of its group. Mostly the leading word of
-  // the size decides.
-  template <int Lanes>
-  DEVICE unsigned winners() const {
-    const unsigned leading = size >> (8 * sizeof(Bits) - 32);
-    const unsigned lanes = lanes_where(leading == greatest_among<Lanes>(leading));
-    if (Lanes == 32 ? (lanes & (lanes - 1)) == 0 : count_bits(lanes) == 32 / Lanes) return lanes;
-    const Bid best = best_among<Lanes>();
-    return lanes_where(size == best.size && rank == best.rank);
   }
   // It holds a barrier, and another must pass before `room` is used again.
   template <int Warps>
@@ -63,14 +61,14 @@ struct Bid {
 // cancel to zero. Division by zero gives NaN.
 template <typename T>
 struct Divisor {
-  Real<T> scale;
   T scaled, inverse;
+  Real<T> scale;
 
   Divisor() = default;
-  DEVICE explicit Divisor(T x)
-      : scale(power_of_two<Real<T>>(scaling_exponent(largest_part(x), 0))),
-        scaled(x * scale),
-        inverse(reciprocal_in_range(scaled)) {}
+  DEVICE explicit Divisor(T x) {
+    scale = power_of_two<Real<T>>(scaling_exponent(largest_part(x), 0));
+    scaled = x * scale, inverse = reciprocal_in_range(scaled);
+  }
   // Within an ulp or two.
   DEVICE T divide_roughly(T x) const { return x * scale * inverse; }
   DEVICE T divide(T x) const {

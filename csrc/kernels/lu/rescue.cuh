@@ -18,6 +18,7 @@ struct Rescue {
   static constexpr int threads = Threads, min_blocks = 1, warps = Threads / 32;
   static constexpr int depth =
       warps == 1 ? 2 : 64 / sizeof(T) / 2;  // rows that a warp has in flight
+  static constexpr int terms = 8;  // summed apart: one running sum would leave four times the error
   using R = Real<T>;
 
   struct Args {
@@ -209,27 +210,42 @@ struct Rescue {
                                 zero ? 0 : -pivot.exponent};
         return (Scaled<T>::of(unknown(i, c)) * product * inverse).value();
       };
-      const auto eliminate = [&](int top, int bottom, int k) {
+      const auto normalise = [&](int i, int j, T y) {
+        if (j > i && !is_zero(lu.at(i, i))) lu.at(i, j) = Divisor<T>(lu.at(i, i)).divide(y);
+      };
+      // Takes the terms of the unknowns [begin, end) from the rows [top, bottom).
+      const auto subtract = [&](int top, int bottom, int begin, int end) {
         const auto read = [&](int i, int c) {
-          return multiply_add(-lu.at(i, k), unknown(k, c), unknown(i, c));
+          T sum = T(0);
+#pragma unroll 1
+          for (int k = begin; k < end; ++k) sum = multiply_add(lu.at(i, k), unknown(k, c), sum);
+          return unknown(i, c) - sum;
         };
         sweep(top, bottom, 0, l, read, keep);
       };
       sweep(0, n, 0, l, start, keep);
 #pragma unroll 1
-      for (int k = 0; k < n; ++k) eliminate(k + 1, n, k);
-      if (args.scales) sweep(0, n, 0, l, scale, keep);
+      for (int begin = 0; begin < n; begin += terms) {
+        const int end = lesser(begin + terms, n);
 #pragma unroll 1
-      for (int k = n - 1; k >= 0; --k) {
-        if (args.scales) {
-          each(0, k, [&](int i) {
-            if (!is_zero(lu.at(i, i))) lu.at(i, k) = Divisor<T>(lu.at(i, i)).divide(lu.at(i, k));
-          });
-        } else {
-          each(0, l, [&](int c) { unknown(k, c) = Divisor<T>(lu.at(k, k)).divide(unknown(k, c)); });
+        for (int k = begin; k < end; ++k) subtract(k + 1, end, k, k + 1);
+        subtract(end, n, begin, end);
+      }
+      if (args.scales) {
+        sweep(0, n, 0, l, scale, keep);
+        sweep(0, n, 0, n, [&](int i, int j) { return j > i ? lu.at(i, j) : T(0); }, normalise);
+      }
+#pragma unroll 1
+      for (int end = n; end > 0; end -= terms) {
+        const int begin = greater(end - terms, 0);
+#pragma unroll 1
+        for (int k = end - 1; k >= begin; --k) {
+          const Divisor<T> pivot(lu.at(k, k));
+          each(0, args.scales ? 0 : l, [&](int c) { unknown(k, c) = pivot.divide(unknown(k, c)); });
+          sync_block();  // publishes these unknowns
+          subtract(begin, k, k, k + 1);
         }
-        sync_block();  // publishes T's column, or the unknowns
-        eliminate(0, k, k);
+        subtract(0, begin, begin, end);
       }
     }
   };

@@ -21,7 +21,7 @@
 template <typename T, int TR, int RM, int CN, int K, int Threads, int MinBlocks>
 struct Solver {
   static constexpr int threads = Threads, min_blocks = MinBlocks, teams = Threads / TR;
-  using Team = Elimination<T, TR, RM, CN, false>;
+  using Team = Elimination<T, TR, RM, CN, false, 2>;
   static constexpr int width = Team::width;
   static_assert(Team::rows == CN, "the team must hold a square");
 

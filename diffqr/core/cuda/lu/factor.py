@@ -15,6 +15,8 @@ def lu_factor(program: Program, a: View, lu: View, order: View) -> None:
     team = teams.choose(program.limits, program.dtype, a.rows, a.columns)
     if team:
         return steps.factor_on_chip(program, team, a, lu, order)
+    if a.rows >= 2**31:
+        raise ValueError(f"lu_factor: on a GPU, x must have under 2^31 rows, got {a.rows}.")
     if a.empty:
         return steps.start_order(program, order)
     with program.scope():
@@ -24,10 +26,14 @@ def lu_factor(program: Program, a: View, lu: View, order: View) -> None:
 
 def factor_in_blocks(program: Program, a: View, lu: View, order: View) -> View:
     """The same, for any size. Returns a row of scratch that adds up to the count of exchanges."""
-    maps.copy(program, lu, a)
-    blocked = _Blocked(program, lu, order)
-    blocked.factor()
-    return blocked.moves[2:, :]
+    moves = program.scratch(3, min(a.rows, a.columns), "int32")
+    team = teams.choose(program.limits, program.dtype, a.rows, a.columns, whole=False)
+    if team and a.rows >= a.columns:
+        steps.factor_on_chip(program, team, a, lu, order, moves)
+    else:
+        maps.copy(program, lu, a)
+        _Blocked(program, lu, order, moves).factor()
+    return moves[2:, :]
 
 
 def _block_width(program: Program, k: int) -> int:
@@ -40,10 +46,9 @@ class _Blocked:
     Within a block, halves do the same to each other, down to panels that one step factors.
     """
 
-    def __init__(self, program: Program, a: View, order: View) -> None:
-        self.program, self.a, self.order = program, a, order
+    def __init__(self, program: Program, a: View, order: View, moves: View) -> None:
+        self.program, self.a, self.order, self.moves = program, a, order, moves
         self.k = min(a.rows, a.columns)
-        self.moves = program.scratch(3, self.k, "int32")
         self.width = teams.panel_width(program.limits, program.dtype)
 
     def factor(self) -> None:
@@ -78,7 +83,7 @@ class _Blocked:
             steps.factor_on_chip(program, team, part, part, *places)
             return panels.append(block)
         too_tall = not teams.choose(program.limits, program.dtype, part.rows, 1)
-        if too_tall and len(block) <= min(self.width, steps.TALL_WIDTH):
+        if too_tall and len(block) <= min(self.width, steps.tall_width(program, part.rows)):
             steps.factor_tall(program, part, *places)
             return panels.append(block)
         middle = power_of_two(len(block)) // 2

@@ -11,11 +11,20 @@ from diffqr.core.runtime._target import Limits
 from diffqr.core.runtime._view import View
 
 _PASS_BYTES = 16, 128  # of a row of right-hand sides that go through together: few, and many
-_MOST_SIDES = 32  # or the matrix's size; more are better spread over many blocks
+# Beyond these, triangular solves are faster, which spread the right-hand sides over many blocks.
+_SMALL, _MOST_SIDES, _MOST_PASSES = 32, 32, 2
 
 
 def _pass_widths(dtype: str, team: teams.Team) -> list[int]:
-    return [min(size // ITEM_SIZE[dtype], team.cn) for size in _PASS_BYTES]
+    sizes = _PASS_BYTES if team.cn <= _SMALL else _PASS_BYTES[:1]
+    return [min(size // ITEM_SIZE[dtype], team.cn) for size in sizes]
+
+
+def _suits(program: Program, team: teams.Team, sides: int) -> bool:
+    if team.cn > _SMALL:
+        return sides <= _MOST_PASSES * _pass_widths(program.dtype, team)[0]
+    fills_the_chip = team.teams > 1 and program.batch >= team.teams * program.limits.multiprocessors
+    return sides <= _MOST_SIDES or fills_the_chip
 
 
 @functools.cache
@@ -37,11 +46,11 @@ class Solver:
     def __init__(self, program: Program, n: int, sides: int) -> None:
         self.program = program
         squares = teams.squares(program.limits, program.dtype)
-        holding = [team for team in squares if team.cn >= n][:1]
-        self.team = holding[0] if holding and sides <= max(holding[0].cn, _MOST_SIDES) else None
+        team = next((team for team in squares if team.cn >= n), None)
+        self.team = team if team and _suits(program, team, sides) else None
         if self.team:
-            few, many = _pass_widths(program.dtype, self.team)
-            self.width = few if sides <= few else many
+            widths = _pass_widths(program.dtype, self.team)
+            self.width = widths[0 if sides <= widths[0] else -1]
 
     def __bool__(self) -> bool:
         return self.team is not None

@@ -5,33 +5,28 @@ from collections.abc import Iterator
 
 from diffqr.core.cuda.lu import teams
 from diffqr.core.runtime._kernel import ITEM_SIZE, Kernel, instance
-from diffqr.core.runtime._program import Program, ceil_div, round_up
+from diffqr.core.runtime._program import Program, ceil_div, power_of_two, round_up
 from diffqr.core.runtime._target import Limits
 from diffqr.core.runtime._view import View
 
-TALL_WIDTH = 32  # of a panel that is too tall for any team
-_TALL_ROWS = 64  # that a block of it has in flight
+# Of a panel that is too tall for any team. Each column costs a pass over the panel, so the wider
+# one serves only while a pass takes no longer than a launch.
+_TALL_WIDTHS, _QUICK_PASS_BYTES = (8, 32), 2**22
+_TALL_ENTRIES = 2048  # that a block has in flight
 _EXCHANGE_THREADS = 64
 
 
 @functools.cache
 def _panel_kernel(dtype: str, team: teams.Team) -> Kernel:
     size = ITEM_SIZE[dtype]
-    shape = (
-        team.tr,
-        team.rm,
-        team.cn,
-        team.threads,
-        team.resident(size),
-        team.blocks > 1,
-        team.eager,
-    )
+    shape = team.tr, team.rm, team.cn, team.threads, team.resident(size), team.blocks > 1
     name = instance("Panel", dtype, *shape)
     return Kernel("lu/panel.cuh", name, team.threads, team.shared_bytes(size), team.blocks)
 
 
-def _tall_kernel(dtype: str) -> Kernel:
-    return Kernel("lu/tall.cuh", instance("TallStep", dtype, TALL_WIDTH), 256, 256)
+def _tall_kernel(dtype: str, columns: int) -> Kernel:
+    width = next(width for width in _TALL_WIDTHS if width >= columns)
+    return Kernel("lu/tall.cuh", instance("TallStep", dtype, width), 256, 256)
 
 
 def _spoil_kernel(dtype: str) -> Kernel:
@@ -50,7 +45,8 @@ def _exchange_kernel(dtype: str, width: int) -> Kernel:
 def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
     for team in *teams.squares(limits, dtype), *teams.panels(limits, dtype):
         yield _panel_kernel(dtype, team)
-    yield from (_tall_kernel(dtype), _spoil_kernel(dtype))
+    yield from (_tall_kernel(dtype, width) for width in _TALL_WIDTHS)
+    yield _spoil_kernel(dtype)
     yield _exchange_kernel(dtype, teams.panel_width(limits, dtype))
 
 
@@ -71,17 +67,23 @@ def factor_on_chip(
     )
 
 
+def tall_width(program: Program, rows: int) -> int:
+    narrow, wide = _TALL_WIDTHS
+    return wide if program.batch * rows * wide * program.item_size <= _QUICK_PASS_BYTES else narrow
+
+
 def factor_tall(program: Program, a: View, order: View, moves: View, fresh: bool) -> None:
-    """The same in place, for at most TALL_WIDTH columns."""
+    """The same in place, for at most `tall_width` columns."""
     wanted = ceil_div(4 * program.limits.multiprocessors, program.batch)
-    height = round_up(ceil_div(a.rows, wanted), _TALL_ROWS)
+    in_flight = _TALL_ENTRIES // max(power_of_two(a.columns), _TALL_WIDTHS[0])
+    height = round_up(ceil_div(a.rows, wanted), in_flight)
     parts = ceil_div(a.rows, height)
     with program.scope():
         offers = program.scratch(2 * (parts + 1), a.columns)
         places = program.scratch(2, parts, "int32")
         for j in range(-1, a.columns):
             program.launch(
-                _tall_kernel(program.dtype),
+                _tall_kernel(program.dtype, a.columns),
                 program.batch * parts,
                 *(a, offers, order, places, moves, a.rows, a.columns, j, parts, height, fresh),
             )
@@ -92,7 +94,7 @@ def start_order(program: Program, order: View) -> None:
     if not order.empty:
         sizes = order.columns, 0, -1, 1, order.columns, True
         arguments = None, None, order, None, None, *sizes
-        program.launch(_tall_kernel(program.dtype), program.batch, *arguments)
+        program.launch(_tall_kernel(program.dtype, 0), program.batch, *arguments)
 
 
 def spoil(program: Program, lu: View) -> None:

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 from diffqr.core.runtime._kernel import ITEM_SIZE
+from diffqr.core.runtime._program import round_up
 from diffqr.core.runtime._target import Limits
 
 _ROW_BYTES = 512  # the registers of one thread that hold the matrix
@@ -33,11 +34,6 @@ class Team(NamedTuple):
         """In a block."""
         return self.threads // self.tr
 
-    @property
-    def eager(self) -> bool:
-        """Whether each warp posts its whole candidate row, which saves a barrier in each step."""
-        return True
-
     def resident(self, size: int, words: int = 0) -> int:
         """The blocks that a multiprocessor has registers for, given that many more in a thread."""
         registers = size // 4 * (self.rm * (self.cn + 2) + 6) + 2 * self.rm + 26 + words
@@ -46,12 +42,13 @@ class Team(NamedTuple):
     def shared_bytes(self, size: int) -> int:
         """For the boards of a block, and two integers for each row."""
         row, warps = self.cn * size + 16, max(self.tr // 32, 1)
-        board = self.tr * self.rm * (row + 8) + 2 * warps * row + 32
-        return self.teams * board + (_INBOX_OFFERS * row if self.blocks > 1 else 0) + 32
+        offer = row + round_up(3 * size, 16)
+        board = self.tr * self.rm * (row + 8) + 2 * warps * offer + 32
+        return self.teams * board + (_INBOX_OFFERS * offer if self.blocks > 1 else 0) + 32
 
 
 # For squares up to each size: threads, and the rows of each. Tuned on an H100.
-_SQUARES = {4: (1, 4), 8: (4, 2), 16: (8, 2), 32: (32, 1), 64: (32, 2), 128: (64, 2)}
+_SQUARES = {4: (1, 4), 8: (4, 2), 16: (8, 2), 32: (32, 1), 64: (32, 2), 128: (128, 1)}
 
 
 def _fitted(dtype: str, tr: int, rm: int, cn: int) -> Team:
