@@ -10,14 +10,14 @@ import time
 from diffqr import core
 from diffqr.core.cuda._target import CudaTarget
 from diffqr.core.cuda.blas import gemm
-from tests.support.machines import DTYPES, problem, typed, working_dtype
+from tests.support.machines import DTYPES, problem, typed
 
 ON_CHIP = [(5, 7, 5), (3, 15, 15), (2, 30, 30), (1, 18, 70), (1, 75, 70), (1, 300, 4)]
 LARGE = [(1, 140, 133), (1, 290, 270), (1, 1100, 35), (1, 9001, 3)]
 
 
 def run_plan(xp, target, recipe, inputs, shapes, **options):
-    dtype = working_dtype(inputs)
+    dtype = inputs[0].dtype.name
     outputs = [xp.empty(*y) for y in typed(shapes, dtype)]
     layouts = [
         core.Layout(x.shape, tuple(s // x.itemsize for s in x.strides), dtype=x.dtype.name)
@@ -97,6 +97,15 @@ def use_cholesky(run, x):
     run("cholesky_solve_pullback", [x, b, b], [x.shape, b.shape], upper=False)
 
 
+def use_eigh(run, x):
+    """The first matrix is not finite."""
+    x[0, -1, 0] = float("nan")
+    values = x.shape[:2], x.real.dtype.name
+    v, w = run("eigh", [x], [x.shape, values], upper=False)
+    run("eigvalsh", [x], [values], upper=True)
+    run("eigh_pullback", [v, w, x, w], [x.shape], rtol=1e-6)
+
+
 def gather(run, x):
     permuted = x.swapaxes(0, 1)
     run("qr", [permuted], [permuted.shape], mode="r", positive=False)
@@ -141,6 +150,7 @@ def tasks(usual, cramped):
     yield from ((cramped, multiply, shape) for shape in [(1, 200, 72), (1, 131, 37)])
     yield usual, substitute, (1, 110, 101)
     yield cramped, substitute, (1, 700, 101)
+    yield from ((usual, use_eigh, (2, n, n)) for n in (3, 6, 13, 35))
     yield from ((cramped, brief, shape) for shape in LARGE)
     yield from ((usual, brief, shape) for shape in LARGE)
 

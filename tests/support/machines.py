@@ -36,7 +36,7 @@ def toy_limits(dtype):
 def problem(recipe, kind, dtype, layouts, **options):
     """A recipe's function, or the name of an op that has one, on operands with these layouts."""
     write = ops.OPS[recipe].recipes[kind].write if isinstance(recipe, str) else recipe
-    rank = max(len(x.shape) for x in layouts if x) - 2
+    rank = len(layouts[0].shape) - 2
     return core.Problem(write, dtype, tuple(layouts), rank, tuple(options.items()))
 
 
@@ -52,12 +52,6 @@ def every_kernel(limits, dtype):
 def typed(outputs, dtype):
     """A (shape, dtype's name) for each of `outputs`, where a bare shape has the working dtype."""
     return [y if y and isinstance(y[0], tuple) else (y, dtype) for y in outputs]
-
-
-def working_dtype(inputs):
-    """That of the first complex input, if there is one, and else that of the first."""
-    present = [x.dtype for x in inputs if x is not None]
-    return next((dtype for dtype in present if dtype.kind == "c"), present[0]).name
 
 
 def _poison(dtype):
@@ -84,7 +78,7 @@ class Machine:
 
     def run(self, recipe, inputs, outputs, conj=False, **options):
         """Run a `problem`. The outputs are given as for `typed`."""
-        dtype = working_dtype(inputs)
+        dtype = inputs[0].dtype.name
         placed = [a if a is None else self.place(a) for a in inputs]
         results = [self.place(np.full(s, _poison(t), t)) for s, t in typed(outputs, dtype)]
 

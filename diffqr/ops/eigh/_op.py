@@ -3,6 +3,7 @@
 import functools
 
 from diffqr.core.cpu import eigh as cpu
+from diffqr.core.cuda.eigh import recipes as cuda
 from diffqr.ops._matrices import adjoint, column_scales, is_complex, is_empty, zeros
 from diffqr.ops._op import Op, Rules
 from diffqr.ops._scope import Scope
@@ -45,7 +46,7 @@ EIGH = Op(
     outputs=FACTORS,
     options={"upper": bool, "rtol": float | None},
     portable=functools.partial(_portable, True),
-    recipes={"cpu": cpu.EIGH},
+    recipes={"cuda": cuda.EIGH, "cpu": cpu.EIGH},
     plan_options=lambda upper, **_: {"upper": upper},
     rules=Rules(
         ("v", "w"),
@@ -62,6 +63,6 @@ EIGVALSH = Op(
     outputs=FACTORS[1:],
     options={"upper": bool},
     portable=functools.partial(_portable, False),
-    recipes={"cpu": cpu.EIGVALSH},
+    recipes={"cuda": cuda.EIGVALSH, "cpu": cpu.EIGVALSH},
     stand_in=lambda upper: (EIGH, (upper, None)),
 )

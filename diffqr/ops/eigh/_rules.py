@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from diffqr.core.cpu import eigh as cpu
+from diffqr.core.cuda.eigh import recipes as cuda
 from diffqr.ops._matrices import adjoint, diagonal, hermitian_part, is_empty, total
 from diffqr.ops._op import Op
 from diffqr.ops._scope import Scope
@@ -83,7 +84,7 @@ EIGH_PULLBACK = Op(
     outputs=(Spec("x_bar", "nn"),),
     options={"rtol": float | None},
     portable=_pullback,
-    recipes={"cpu": cpu.PULLBACK},
+    recipes={"cuda": cuda.PULLBACK, "cpu": cpu.PULLBACK},
     plan_options=_pullback_plan,
     linear=("v_bar", "w_bar"),
 )

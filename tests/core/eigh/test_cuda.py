@@ -22,8 +22,9 @@ FEW = "dense", "identical rows", "glued"
 
 
 def decompose(on, x, upper=False, vectors=True, conj=False):
-    outputs = [(x.shape[:-1], x.real.dtype.name), x.shape][: 1 + vectors]
-    return on.run(recipes.EIGH.write, [x], outputs, conj, upper=upper)
+    """The values, and then the vectors."""
+    outputs = [x.shape, (x.shape[:-1], x.real.dtype.name)][not vectors :]
+    return on.run("eigh" if vectors else "eigvalsh", [x], outputs, conj, upper=upper)[::-1]
 
 
 def draw(names, n, dtype):
@@ -158,9 +159,9 @@ def test_the_pullback_is_the_adjoint_of_the_tangents(name, shape, dtype):
     w[0, 1] = w[0, 0] * (1 - 1e-6)
     w, v = w.astype(np.finfo(dtype).dtype), v.astype(dtype)
     w_bar, v_bar = gaussian(w.shape, w.dtype, 1), gaussian(v.shape, dtype, 2)
-    run = functools.partial(machine(name, dtype).run, recipes.PULLBACK.write, rtol=1e-5)
+    run = functools.partial(machine(name, dtype).run, "eigh_pullback", rtol=1e-5)
     for bars in (w_bar, v_bar), (w_bar, None), (None, v_bar):
-        (x_bar,) = run([w, v, *bars], [v.shape])
+        (x_bar,) = run([v, w, *bars[::-1]], [v.shape])
         np.testing.assert_array_equal(x_bar, adjoint(x_bar))
         for change in widen(draw(["dense"] * 3, n, dtype)):
             pairs = zip(bars, tangents(widen(w), widen(v), change, 1e-5), strict=True)
@@ -179,6 +180,6 @@ def test_plans_keep_to_their_kernels_and_workspace(dtype, limits):
     for batch, n in (10**6, 5), (10**5, 9), (5000, 65), (640, 513), (3, 2049), (1, 5000):
         x = core.Layout.dense((batch, n, n))
         w = core.Layout.dense((batch, n), np.finfo(dtype).dtype.name)
-        program = cuda_program(limits, recipes.EIGH.write, dtype, [x, w, x], upper=False)
+        program = cuda_program(limits, "eigh", dtype, [x, x, w], upper=False)
         assert {step.kernel for step in program.steps} - {None} <= set(listed)
         assert program.workspace <= 3 * batch * n * n * np.dtype(dtype).itemsize + 2**26

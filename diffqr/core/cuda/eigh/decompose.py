@@ -38,10 +38,11 @@ def finish_kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
     yield _finish_kernel(dtype)
 
 
-def eigh(
-    program: Program, x: View, w: View, v: View | None = None, *, upper: bool, **_: object
-) -> None:
-    """Without `v`, this is eigvalsh."""
+def eigvalsh(program: Program, x: View, w: View, *, upper: bool) -> None:
+    eigh(program, x, None, w, upper=upper)
+
+
+def eigh(program: Program, x: View, v: View | None, w: View, *, upper: bool) -> None:
     n = x.rows
     if n == 0:
         return

@@ -47,14 +47,13 @@ def _map(program: Program, rule: str, out: View, *arguments: Argument) -> None:
 
 def eigh_pullback(
     program: Program,
-    w: View,
     v: View,
-    w_bar: View | None,
+    w: View,
     v_bar: View | None,
+    w_bar: View | None,
     x_bar: View,
     *,
     rtol: float,
-    **_: object,
 ) -> None:
     n, rtol = v.rows, float(rtol)
     if n == 0 or not (w_bar or v_bar):

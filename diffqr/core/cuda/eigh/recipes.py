@@ -10,5 +10,5 @@ _REDUCING = decompose.jacobi_kernels, reduction.kernels
 _VECTORS = tridiagonal.vector_kernels, decompose.finish_kernels
 
 EIGH = Recipe(decompose.eigh, (*_REDUCING, *_VECTORS, *qr.KERNELS))
-EIGVALSH = Recipe(decompose.eigh, (*_REDUCING, tridiagonal.value_kernels, maps.kernels))
+EIGVALSH = Recipe(decompose.eigvalsh, (*_REDUCING, tridiagonal.value_kernels, maps.kernels))
 PULLBACK = Recipe(pullback.eigh_pullback, (*blas.KERNELS, pullback.kernels))
