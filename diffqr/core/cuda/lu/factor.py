@@ -100,9 +100,9 @@ class _Blocked:
         a, rows = self.a, slice(panels[0].start, panels[-1].stop)
         top, alone = a[rows, rows], len(panels) == 1
         for panel in panels:
-            sides = (a[panel.start :, side.start : side.stop] for side in (left, right))
+            before, after = (a[panel.start :, side.start : side.stop] for side in (left, right))
             moves = self.moves[:, panel.start : panel.stop]
-            steps.exchange(self.program, moves, *sides, top if alone else None)
+            steps.exchange(self.program, moves, before, after, top if alone else None)
         if not alone:
             u = a[rows, right.start : right.stop]
             solve_triangular(self.program, top, u, u, unit_diagonal=True, upper=False, left=True)
