@@ -28,6 +28,7 @@ def _values(f: Unary, w: Array) -> Array:
     y = f(w * 1)  # a copy, to which it may write
     if find_backend(y) is None:
         raise TypeError(f"{_NAME}: f must return an array, got {describe(y)}.")
+    Operands(_NAME, ("x", "f(w)"), (w, y), promote=False)  # of one library, on one device
     pairs = zip(y.shape[::-1], w.shape[::-1], strict=False)
     if y.ndim < w.ndim or y.shape[-1] != w.shape[-1] or any([j not in (1, i) for i, j in pairs]):
         raise ValueError(

@@ -60,6 +60,12 @@ def test_torchs_inference_mode(lib):
         assert_close(lib.call(loss, A, P), 8, floor=1e-10)
 
 
+@pytest.mark.libraries("torch")
+def test_f_must_stay_in_its_library(lib):
+    with pytest.raises(TypeError, match=r"x is from torch but f\(w\) is from numpy"):
+        diffqr.hermitian_function(lib.asarray(A).requires_grad_(), lambda w: w.detach().numpy())
+
+
 def test_a_plain_call_takes_any_function_once():
     calls = []
     y = diffqr.hermitian_function(A, lambda w: calls.append(w) or scipy.special.erf(w))

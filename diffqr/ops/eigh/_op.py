@@ -30,6 +30,10 @@ def _portable(vectors: bool, scope: Scope, x: Array, upper: bool, rtol: None = N
     if is_empty(x):
         w = zeros(scope, x.shape[:-1], xp.real(x))
         return (xp.zeros_like(x), w) if vectors else (w,)
+    if scope.may_branch and scope.library.uses_lapack(x) and xp.isfinite(xp.sum(x)):
+        # LAPACK reads one triangle, and scales by itself.
+        *v, w = _routines.eigh(scope, adjoint(xp, x) if upper else x, vectors)
+        return (fix_phases(scope, v[0]), w) if vectors else (w,)
     # A library's solver may raise or never end on a NaN, and cuSOLVER's squares leave the range.
     x = _whole(scope, x, upper)
     finite = all_finite(xp, x)

@@ -12,21 +12,28 @@ from diffqr.ops.lu._permutations import in_order
 _SHARE = 0.9
 
 
-def _anchors(scope: Scope, v: Array) -> tuple[Array, Array]:
-    """A mask of the anchors, and a row of their values."""
+def _anchor_rows(scope: Scope, v: Array) -> Array:
     xp, library = scope.xp, scope.library
     sizes = xp.abs(library.stop_gradient(v))
-    large = library.cast(sizes >= _SHARE * xp.max(sizes, axis=-2, keepdims=True), sizes.dtype)
-    mask = in_order(scope, (v.shape[-2],), v)[:, None] == xp.argmax(large, axis=-2, keepdims=True)
+    # Clipping ties all that are large enough, and argmax gives the first.
+    least = _SHARE * xp.max(sizes, axis=-2, keepdims=True)
+    return xp.argmax(xp.minimum(sizes, least), axis=-2, keepdims=True)
+
+
+def _anchors(scope: Scope, v: Array) -> tuple[Array, Array]:
+    """A mask of the anchors, and a row of their values."""
+    xp = scope.xp
+    mask = in_order(scope, (v.shape[-2],), v)[:, None] == _anchor_rows(scope, v)
     return mask, xp.sum(xp.where(mask, v, 0.0), axis=-2, keepdims=True)
 
 
 def fix_phases(scope: Scope, v: Array) -> Array:
     """`v`, with each column turned so that its anchor is real and positive."""
-    xp, (mask, anchors) = scope.xp, _anchors(scope, v)
-    sizes = xp.abs(anchors)
+    xp = scope.xp
     if not is_complex(xp, v):
-        return v * (anchors / sizes)
+        return v * xp.sign(xp.take_along_axis(v, _anchor_rows(scope, v), axis=-2))
+    mask, anchors = _anchors(scope, v)
+    sizes = xp.abs(anchors)
     return xp.where(mask, scope.library.cast(sizes, v.dtype), v * (xp.conj(anchors) / sizes))
 
 

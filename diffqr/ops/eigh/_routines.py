@@ -32,9 +32,9 @@ def from_linalg(linalg: Any, x: Array, vectors: bool) -> Arrays:
 
 @routine
 def eigh(scope: Scope, x: Array, vectors: bool) -> Arrays:
-    """The vectors, if asked for, and the ascending values of whole, finite Hermitian matrices.
+    """The vectors, if asked for, and the ascending values of finite Hermitian matrices.
 
-    Both are NaN where the iteration does not converge.
+    Both are NaN where the iteration does not converge. LAPACK needs only the lower triangle.
     """
     # NumPy's LinAlgError is a ValueError.
     xp = scope.xp

@@ -54,6 +54,17 @@ def test_every_family_passes_the_gate(lib, dtype):
 
 
 @ALL_ROUTES
+@pytest.mark.libraries("numpy", "torch", "cupy", "torch-cuda")
+@pytest.mark.parametrize("upper", [False, True])
+def test_finite_numbers_that_are_not_read_change_nothing(lib, upper):
+    a = hermitian((2, 4, 4), "complex128")
+    noise = np.tril(np.full((4, 4), 1e200 + 3j), -1)
+    found = lib.call(diffqr.eigh, a + (noise if upper else noise.T) + 5j * np.eye(4), upper=upper)
+    for y, right in zip(found, lapack_eigh(a), strict=True):
+        assert_close(y, right)
+
+
+@ALL_ROUTES
 def test_symmetric_problems_have_the_same_vectors_everywhere(lib):
     """In each vector of a chain, two entries tie for the largest."""
     a = (2 * np.eye(4) - np.eye(4, k=1) - np.eye(4, k=-1)).astype("complex128")
