@@ -119,10 +119,14 @@ def _select(scope: Scope, x: Array, form: Form) -> Arrays:
         on_diagonal = xp.eye(n, n, dtype=xp.bool, device=device)
         return (xp.where(on_diagonal, x, xp.zeros((), dtype=x.dtype, device=device)),)
     matrices = xp.triu(x) if form.structure == "upper" else xp.tril(x)
-    if not form.unit_diagonal:
-        return (matrices,)
-    on_diagonal = xp.eye(x.shape[-2], n, dtype=xp.bool, device=device)
-    return (xp.where(on_diagonal, xp.ones((), dtype=x.dtype, device=device), matrices),)
+    return with_unit_diagonal(scope, matrices) if form.unit_diagonal else (matrices,)
+
+
+def with_unit_diagonal(scope: Scope, x: Array) -> Arrays:
+    """`x`, with ones in the place of its diagonals."""
+    xp, device = scope.xp, scope.library.device(x)
+    on_diagonal = xp.eye(x.shape[-2], x.shape[-1], dtype=xp.bool, device=device)
+    return (xp.where(on_diagonal, xp.ones((), dtype=x.dtype, device=device), x),)
 
 
 def on_whole_matrices(

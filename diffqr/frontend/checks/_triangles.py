@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diffqr.frontend._form import Form, Stored, dense, triangle
+from diffqr.frontend._form import Stored, on_whole_matrices, triangle, with_unit_diagonal
 from diffqr.frontend.checks._options import flag
 from diffqr.ops import Array
 
@@ -20,6 +20,7 @@ def side(function: str, name: str, x: Any, upper: bool | None) -> bool:
 
 
 def unmasked(x: Stored) -> Array:
-    """The base of `x`, with what its structure says of the triangle that is read."""
-    form = x.form
-    return dense(x.base, Form(form.structure, True)) if form.unit_diagonal else x.base
+    """The base of `x`, with any unit diagonal. A mask would drop half of a Hermitian gradient."""
+    if not x.form.unit_diagonal:
+        return x.base
+    return on_whole_matrices("to_dense", with_unit_diagonal, x.base, tuple(x.base.shape[-2:]))

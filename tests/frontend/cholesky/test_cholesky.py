@@ -82,6 +82,14 @@ def test_a_unit_diagonal_is_not_read():
     assert_close(diffqr.cholesky_solve(t, b), np.linalg.solve(dense @ dense.T, b))
 
 
+def test_a_unit_diagonal_keeps_the_whole_hermitian_derivative():
+    def corner(r):
+        x = r * np.ones((2, 2))
+        return diffqr.cholesky(diffqr.Triangular(x, upper=False, unit_diagonal=True))[1, 1]
+
+    assert diffqr.grad(corner)(0.6) == pytest.approx(-0.6 / 0.8)  # of sqrt(1 - r^2)
+
+
 @pytest.mark.libraries("numpy", "torch")
 def test_the_derivative_of_an_adjoint_is_that_of_its_matrix(lib):
     a, weights = definite((), 3, "complex128"), lib.asarray(gaussian((3, 3), "complex128"))
