@@ -59,7 +59,7 @@ def factor_by(method: Callable[..., Arrays], scope: Scope, x: Array) -> Arrays:
 
 
 def _factor(scope: Scope, x: Array) -> Arrays:
-    return factor_by(_routines.getrf if scope.may_branch else _routines.eliminate, scope, x)
+    return factor_by(_routines.getrf_on_host if scope.may_branch else _routines.eliminate, scope, x)
 
 
 def _push_permuted(scope: Scope, lu: Array, dx: Array) -> Array:

@@ -63,6 +63,16 @@ def getrf(scope: Scope, x: Array) -> Arrays:
     return eliminate(scope, x)
 
 
+def getrf_on_host(scope: Scope, x: Array) -> Arrays:
+    """`getrf`, unless it meets a subnormal pivot: OpenBLAS skips that column, and MKL gives NaN."""
+    xp, (lu, p) = scope.xp, getrf(scope, x)
+    if scope.library.uses_lapack(lu):
+        tiny = xp.abs(xp.linalg.diagonal(lu)) < 2 * float(xp.finfo(lu.dtype).smallest_normal)
+        if xp.any(tiny) and xp.any(tiny[..., None, :] & (xp.tril(lu)[..., : tiny.shape[-1]] != 0)):
+            return eliminate(scope, x)
+    return lu, p
+
+
 def _by_columns(scope: Scope, x: Array) -> Arrays:
     """`eliminate` by steps of fixed shape, which a compiler need not unroll."""
     xp, (m, n) = scope.xp, x.shape[-2:]

@@ -47,6 +47,19 @@ def test_units_cost_no_accuracy(lib, axis):
     assert errors[0] <= max(1e-5, 4 * errors[1]) < 1e-2
 
 
+@pytest.mark.libraries("numpy", "torch")
+@pytest.mark.routes("portable", "auto")
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_a_subnormal_column_is_eliminated(lib, dtype):
+    a, units = gaussian((5, 5), dtype), np.array([1, 2.0**-1030, 1, 1, 1])
+    packed, p = lib.call(diffqr.lu_factor, a * units)
+    expected, order = next(gate.lapack_factors(a))
+    assert np.array_equal(p, order)
+    assert_close(np.tril(packed, -1), np.tril(expected, -1), floor=1e-10)
+    logarithm = lib.call(diffqr.slogdet, a * units)[1]
+    assert logarithm == pytest.approx(np.linalg.slogdet(a).logabsdet - 1030 * np.log(2))
+
+
 def test_wilkinsons_matrix(lib):
     n = 40 if lib.uses_core and not lib.on_gpu else 150  # the emulator is slow
     a, x = gate.wilkinson(n, n, "float32"), gaussian((n,), "float32")
