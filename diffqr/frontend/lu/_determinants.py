@@ -63,7 +63,7 @@ def det(x: Operand[A], /) -> A:
 
 def _combine(scope: Scope, signs: Array, logarithms: Array) -> Arrays:
     xp = scope.xp
-    return xp.prod(signs[..., 0], axis=-1), xp.sum(logarithms[..., 0], axis=-1)
+    return xp.prod(signs, axis=-2)[..., 0], xp.sum(logarithms, axis=-2)[..., 0]
 
 
 def slogdet(x: Operand[A], /) -> SlogdetResult[A]:

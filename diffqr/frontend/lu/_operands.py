@@ -43,4 +43,5 @@ def call_unconjugated(function: str, op: Op, values: Arrays, remedy: str = "") -
     operands = Operands(function, tuple([s.name for s in op.inputs]), (view, *values[1:]))
     conj = operands.backend.xp.conj
     operands.arrays[1:] = [conj(y) for y in operands.arrays[1:]]
-    return tuple([conj(y) for y in operands.apply(op, (), remedy)])
+    # Without an axis, NumPy would give a scalar.
+    return tuple([conj(y[..., None])[..., 0] for y in operands.apply(op, (), remedy)])

@@ -58,7 +58,7 @@ def scaled_product(scope: Scope, x: Array) -> Arrays:
 
 def product(scope: Scope, x: Array) -> Array:
     """The product along the last axis. A zero has no sign."""
-    return times_power(scope.xp, *scaled_product(scope, x))[..., 0] + 0.0
+    return (times_power(scope.xp, *scaled_product(scope, x)) + 0.0)[..., 0]
 
 
 def products_of_others(scope: Scope, x: Array, pairs: bool) -> Array:

@@ -93,3 +93,11 @@ def test_the_determinant_of_a_diagonal_needs_no_matrix(lib):
     (value, sign), gradient = diffqr.value_and_grad(logarithm, has_aux=True)(lib.asarray(v))
     assert sign == np.sign(v).prod() and float(value) == pytest.approx(np.log(abs(v)).sum())
     assert_close(lib.to_numpy(gradient), 1 / v)
+
+
+@pytest.mark.libraries("numpy")
+@pytest.mark.routes("auto")
+def test_the_numbers_of_one_structured_matrix_are_arrays(lib):
+    a = gaussian((3, 3), "complex128")
+    for x in diffqr.Adjoint(a), diffqr.Diagonal(a[0]), diffqr.Triangular(a, upper=True):
+        assert {type(y) for y in (diffqr.det(x), *diffqr.slogdet(x))} == {np.ndarray}
