@@ -52,6 +52,7 @@ struct Square {
     if (!any(lanes)) return false;
     Factors<N> other(group, args.a, args.n, args.n);
     other.pivot_completely(&units);
+    spoil(other.lu, is_not_finite<N>(largest_bits(other.lu)));
     take_lanes(lanes, f.lu, other.lu), take_lanes(lanes, f.p, other.p);
     take_lanes(lanes, f.q, other.q);
     f.sign = select(lanes, other.sign, f.sign);

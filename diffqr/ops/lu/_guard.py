@@ -3,7 +3,8 @@
 Pivoting by rows can double a column at each step, and the backward error of each column of A is
 about eps times that column of U. So a matrix has *grown* if a column of U exceeds that of A by more
 than `growth_limit`. It is then factored anew, with complete pivoting. Both the test and the new
-pivots ignore the units of the columns.
+pivots ignore the units of the columns. Factors that overflow even so become NaN, since an infinite
+pivot would give a finite, wrong solution.
 
 A formula that may not branch would have to take that slow way for every matrix. It gives a grown
 matrix NaN for factors, and runs QR beside LU to take their place. So it does for a complex matrix
@@ -17,7 +18,7 @@ from diffqr.core.cpu.lu import growth_limit
 from diffqr.ops._matrices import column_scales, is_complex, is_empty, take_columns
 from diffqr.ops._scope import Scope
 from diffqr.ops._spec import Array, Arrays
-from diffqr.ops.lu._factor import COMPLETE_LU, LU, factor_by
+from diffqr.ops.lu._factor import COMPLETE_LU, LU, all_finite, factor_by
 from diffqr.ops.lu._permutations import differ_in_sign, in_order, put_rows, take_rows
 from diffqr.ops.lu._routines import getrf, pivot_size
 from diffqr.ops.lu._substitute import substitute
@@ -60,8 +61,9 @@ def factor(scope: Scope, a: Array) -> Arrays:
     if is_empty(a):
         return lu, orders
     before, after = (xp.max(pivot_size(xp, x), axis=-2) for x in (a, xp.triu(lu)))
-    modest = xp.all(after / growth_limit(a.shape[-1]) <= before, axis=-1)
-    grown = ~modest & xp.all(xp.isfinite(before), axis=-1)
+    most = 1 / float(xp.finfo(after.dtype).smallest_normal)  # XLA flushes a larger's reciprocal
+    modest = xp.all((after / growth_limit(a.shape[-1]) <= before) & (after < most), axis=-1)
+    grown = ~modest & all_finite(xp, a)[..., 0, 0]
     if not scope.may_branch:
         if is_complex(xp, a):
             pivots = pivot_size(xp, xp.linalg.diagonal(lu))
@@ -72,7 +74,8 @@ def factor(scope: Scope, a: Array) -> Arrays:
         scales = column_scales(xp, a)
         lu, orders = scope.apply(COMPLETE_LU, (a * (1 / scales),))
         upper = xp.triu(lu) * take_columns(xp, scales, orders[..., 1, :])
-        return xp.tril(lu, k=-1) + upper, orders
+        in_range = all_finite(xp, pivot_size(xp, upper))
+        return xp.where(in_range, xp.tril(lu, k=-1) + upper, xp.nan), orders
 
     return mend(scope, grown, (lu, orders), anew, a)
 
@@ -80,7 +83,7 @@ def factor(scope: Scope, a: Array) -> Arrays:
 def _lacks_factors(scope: Scope, a: Array, lu: Array) -> Array:
     """Where QR is to serve, with shape (..., 1)."""
     xp = scope.xp
-    return xp.isnan(lu[..., 0, :1]) & xp.all(xp.isfinite(a), axis=(-2, -1))[..., None]
+    return xp.isnan(lu[..., 0, :1]) & all_finite(xp, a)[..., 0]
 
 
 def solve(scope: Scope, a: Array, lu: Array, orders: Array, b: Array, adjoint: bool) -> Array:

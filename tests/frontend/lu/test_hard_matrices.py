@@ -60,6 +60,24 @@ def test_a_subnormal_column_is_eliminated(lib, dtype):
     assert logarithm == pytest.approx(np.linalg.slogdet(a).logabsdet - 1030 * np.log(2))
 
 
+@pytest.mark.libraries("numpy", "torch", "strict")
+@pytest.mark.routes("portable", "auto")
+@pytest.mark.parametrize("unit", [1, 1 + 1j])
+def test_factors_that_overflow_give_no_finite_wrong_solution(lib, unit):
+    a, x = unit * np.array([[1.0, 1], [-1, 1]]), np.array([0.5, 0.25])
+    a = np.stack([1.2e308 / abs(unit) * a, a])
+    huge, plain = lib.call(diffqr.solve, a, a @ x[:, None])[..., 0]
+    assert np.isnan(huge).all() or np.allclose(huge, x)
+    assert_close(plain, x)
+
+
+@pytest.mark.libraries("jax")
+@pytest.mark.routes("portable")
+def test_a_pivot_whose_reciprocal_is_subnormal_still_eliminates(lib):
+    logarithm = lib.call(diffqr.slogdet, np.float32([[1e38, 1], [1e38, 3]]))[1]
+    assert logarithm == pytest.approx(np.log(2e38), rel=1e-6)
+
+
 def test_wilkinsons_matrix(lib):
     n = 40 if lib.uses_core and not lib.on_gpu else 150  # the emulator is slow
     a, x = gate.wilkinson(n, n, "float32"), gaussian((n,), "float32")
