@@ -158,7 +158,7 @@ struct Cholesky {
 
 // Finishes a blocked factor whose rows are dense. A warp takes a few of those.
 //
-// In    blocks  (n, width): the diagonal blocks, stacked, but for the first and the last
+// In    blocks  (n, width), optional: the diagonal blocks, stacked, but for the first and the last
 // Out   c       (n, n): gets those blocks, or NaN throughout if its last entry is NaN
 template <typename T>
 struct CholeskyFinish {
@@ -181,7 +181,7 @@ struct CholeskyFinish {
       for (int i = top; i < lesser(top + rows, n); ++i) {
         for (int j = lane; j < n; j += 32) c.at(i, j) = not_a_number<T>();
       }
-    } else if (left > 0 && left + width < n) {
+    } else if (args.blocks && left > 0 && left + width < n) {
       Tile<T, 1, rows, 32, widest / 32> block(lane);
       block.load(row_major(args.blocks.matrix(b)).from(top, 0), rows, width);
       block.store(c.from(top, left), rows, width);

@@ -2,7 +2,8 @@
 
 import functools
 
-from diffqr.core.cuda.blas import gemm
+from diffqr.core.cuda import maps
+from diffqr.core.cuda.blas import gemm, triangular
 from diffqr.core.cuda.cholesky import steps
 from diffqr.core.runtime._program import Program
 from diffqr.core.runtime._view import View
@@ -14,47 +15,21 @@ _DEPTH = 8  # panels in one product
 def cholesky(program: Program, a: View, c: View, *, upper: bool) -> None:
     if upper:
         a, c = a.T, c.T
-    if a.rows > steps.width(program.limits, program.dtype):
-        _Blocked(program, a, c).write()
-    elif not a.empty:
-        steps.factor(program, c, a)
+    width = steps.width(program.limits, program.dtype)
+    if a.rows <= width:
+        return None if a.empty else steps.factor(program, c, a)
+    many = program.batch * a.rows // width > 2 * program.limits.multiprocessors
+    (_Many if many else _Few)(program, a, c).write()
 
 
 class _Blocked:
-    """Columns go in stretches of panels. A stretch takes the updates of all earlier ones in one
-    deep product, and within it each panel updates those to its right.
-
-    Many blocks read a panel's diagonal block. Where that lies in C, its factor waits in `blocks`.
-    """
+    """The way from `a` to `c` by panels. Each passes a failure on to the next."""
 
     def __init__(self, program: Program, a: View, c: View) -> None:
         self.program, self.a, self.c, self.n = program, a, c, a.rows
         self.width = steps.width(program.limits, program.dtype)
-        self.blocks = program.scratch(self.n, self.width)
 
-    def write(self) -> None:
-        program, width, n = self.program, self.width, self.n
-        # Deep products move the least memory, if one panel has the tiles to fill the device.
-        many = program.batch * n // width > 2 * program.limits.multiprocessors
-        stretch = width if many else _STRETCH * width
-        for first in range(0, n, stretch):
-            end = min(first + stretch, n)
-            if first:
-                self._update(0, first, first, end)
-            self._panel(first)
-            for j in range(first + width, end, width):
-                after = min(j + width, end)
-                work = program.batch * (n - after) * (end - after) * width
-                if work < program.limits.overlap_work:
-                    self._update(j - width, j, j, end)
-                    self._panel(j)
-                else:  # the panel starts first, since it would wait long for room
-                    self._update(j - width, j, j, after)
-                    rest = functools.partial(self._update, j - width, j, after, end)
-                    program.overlap(functools.partial(self._panel, j), rest)
-        steps.finish(program, self.c if self.c.by_rows else self.c.T, self.blocks)
-
-    def _update(self, start: int, stop: int, first: int, end: int) -> None:
+    def update(self, start: int, stop: int, first: int, end: int) -> None:
         """Subtract the terms of columns `start` to `stop` from the columns `first` to `end`."""
         # In a damped matrix of low rank the first terms make up nearly all of a sum, and each later
         # addition is rounded at that size. So no product may have many more than a hundred.
@@ -70,6 +45,49 @@ class _Blocked:
                 short_sums=self.program.real == "float64" and terms.columns > self.width,
             )
 
+
+class _Many(_Blocked):
+    """Where one panel fills the device. It takes all its updates at once, which moves the least."""
+
+    def write(self) -> None:
+        program, c = self.program, self.c
+        for j in range(0, self.n, self.width):
+            end, source = j + self.width, c if j else self.a
+            own, below = slice(j, end), slice(end, None)
+            self.update(0, j, j, end)
+            steps.factor(program, c[own, own], source[own, own])
+            maps.copy(program, c[own, below], None)
+            triangular.solve_right(
+                program, c[below, own], c[own, own].H, source[below, own], upper=True
+            )
+        steps.finish(program, c, None)
+
+
+class _Few(_Blocked):
+    """Where latency counts. A panel is one kernel, and updates the others of its stretch.
+
+    Many blocks read a panel's diagonal block. Where that lies in C, its factor waits in `blocks`.
+    """
+
+    def write(self) -> None:
+        program, width, n = self.program, self.width, self.n
+        self.blocks = program.scratch(n, width)
+        for first in range(0, n, _STRETCH * width):
+            end = min(first + _STRETCH * width, n)
+            self.update(0, first, first, end)
+            self._panel(first)
+            for j in range(first + width, end, width):
+                after = min(j + width, end)
+                work = program.batch * (n - after) * (end - after) * width
+                if work < program.limits.overlap_work:
+                    self.update(j - width, j, j, end)
+                    self._panel(j)
+                else:  # the panel starts first, since it would wait long for room
+                    self.update(j - width, j, j, after)
+                    rest = functools.partial(self.update, j - width, j, after, end)
+                    program.overlap(functools.partial(self._panel, j), rest)
+        steps.finish(program, self.c, self.blocks)
+
     def _diagonal(self, j: int) -> View:
         """Where the factor of the diagonal block from column `j` on goes."""
         end = j + self.width
@@ -79,9 +97,7 @@ class _Blocked:
 
     def _panel(self, j: int) -> None:
         c, end, out = self.c, j + self.width, self._diagonal(j)
-        a, previous = (
-            (c[j:, j:end], self._diagonal(j - self.width)) if j else (self.a[:, :end], None)
-        )
+        a, previous = (c if j else self.a)[j:, j:end], self._diagonal(j - self.width) if j else None
         if end >= self.n:
             steps.factor(self.program, out, a, previous)
         else:

@@ -150,10 +150,11 @@ def factor_panel(
     )
 
 
-def finish(program: Program, c: View, blocks: View) -> None:
-    """Give the row-major `c` its inner diagonal `blocks`, or NaN if its last entry has that."""
+def finish(program: Program, c: View, blocks: View | None) -> None:
+    """Give `c` any inner diagonal `blocks`, which lie as it does, or NaN if it ends in that."""
     kernel, bands = _finish_kernel(program.dtype), ceil_div(c.rows, 32)
-    program.launch(kernel, program.batch * bands, blocks, c, c.rows, blocks.columns, bands)
+    arguments = blocks, c if c.by_rows else c.T, c.rows, width(program.limits, program.dtype), bands
+    program.launch(kernel, program.batch * bands, *arguments)
 
 
 def pull_back(program: Program, g: View, c: View, c_bar: View, scale: float) -> None:
