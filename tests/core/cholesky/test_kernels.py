@@ -4,9 +4,18 @@ import numpy as np
 import pytest
 
 from diffqr import core
+from diffqr.core.cuda.cholesky import factor
 from tests.support import cholesky as checks
-from tests.support.emulator import HOPPER
-from tests.support.machines import DTYPES, cases, cuda_program, every_kernel, machine
+from tests.support.emulator import HOPPER, Emulator
+from tests.support.machines import (
+    DTYPES,
+    Machine,
+    cases,
+    cuda_program,
+    every_kernel,
+    machine,
+    toy_limits,
+)
 
 ON_GPU = [(301, 3), (131, 8), (9, 12), (5, 31), (3, 64), (3, 100), (2, 129), (40, 300), (1, 700)]
 # The emulator builds each kernel that it runs, so the larger teams take one dtype each.
@@ -45,6 +54,15 @@ def test_the_larger_teams(n, dtype):
     checks.check_families(emulator, n, dtype, ["graded", "updates under half an ulp"])
     checks.check_pullback(emulator, 1, n, dtype)
     checks.check_solve_and_pullback(emulator, 2, n, 2, dtype)
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 64], ids=["many", "few"])
+def test_several_stretches_and_products_in_pieces(monkeypatch, multiprocessors):
+    monkeypatch.setattr(factor, "_STRETCH", 3)
+    monkeypatch.setattr(factor, "_DEPTH", 2)
+    toy = Machine(Emulator(toy_limits("float32")._replace(multiprocessors=multiprocessors)), np)
+    checks.check_layouts(toy, 1, 70, "float32")
+    checks.check_bad_matrices(toy, 53, "float32")
 
 
 @pytest.mark.gpu

@@ -16,10 +16,11 @@ def cholesky(program: Program, a: View, c: View, *, upper: bool) -> None:
     if upper:
         a, c = a.T, c.T
     width = steps.width(program.limits, program.dtype)
-    if a.rows <= width:
-        return None if a.empty else steps.factor(program, c, a)
-    many = program.batch * a.rows // width > 2 * program.limits.multiprocessors
-    (_Many if many else _Few)(program, a, c).write()
+    if a.rows > width:
+        many = program.batch * a.rows // width > 2 * program.limits.multiprocessors
+        (_Many if many else _Few)(program, a, c).write()
+    elif not a.empty:
+        steps.factor(program, c, a)
 
 
 class _Blocked:
@@ -32,7 +33,7 @@ class _Blocked:
     def update(self, start: int, stop: int, first: int, end: int) -> None:
         """Subtract the terms of columns `start` to `stop` from the columns `first` to `end`."""
         # In a damped matrix of low rank the first terms make up nearly all of a sum, and each later
-        # addition is rounded at that size. So no product may have many more than a hundred.
+        # addition is rounded at that size. So a product may round only about a hundred times.
         c, depth = self.c, _DEPTH * self.width
         for k in range(start, stop, depth):
             terms = c[:, k : min(k + depth, stop)]
