@@ -42,7 +42,7 @@ def test_the_factors_pass_the_gate(run, dtype, shape):
 
 
 @on(
-    toy=[(9, 4, 4), (3, 14, 13), (2, 100, 8), (2, 200, 8)],
+    toy=[(9, 4, 4), (3, 14, 13), (1, 80, 71), (2, 100, 8), (2, 200, 8)],
     emulator=[(2, 31, 29), (1, 600, 9), (1, 4200, 5), (1, 16400, 9)],
     gpu=[(50, *shape) for shape in ON_CHIP] + [(2, m, 12) for m, _ in PANELS],
 )

@@ -36,10 +36,6 @@ def factor_in_blocks(program: Program, a: View, lu: View, order: View) -> View:
     return moves[2:, :]
 
 
-def _block_width(program: Program, k: int) -> int:
-    return program.limits.panel
-
-
 class _Blocked:
     """Factors `a` in place. A block of columns updates all that is to its right in one product.
 
@@ -54,24 +50,35 @@ class _Blocked:
     def factor(self) -> None:
         program, m, n = self.program, self.a.rows, self.a.columns
         limits = program.limits
-        width = _block_width(program, self.k)
+        has_room = program.batch <= limits.multiprocessors  # beside the blocks of a panel
         panels: list[range] = []
-        block = range(min(width, self.k))
+        block = self._block_from(0)
         self._factor_block(block, panels)
         while block:
             self._finish_rows(panels, range(block.start), range(block.stop, n))
             panels.clear()
-            following = range(block.stop, min(block.stop + width, self.k))
+            following = self._block_from(block.stop)
             factor_following = functools.partial(self._factor_block, following, panels)
             far = range(following.stop, n)
             work = program.batch * (m - block.stop) * len(far) * len(block)
-            if following and work >= limits.overlap_work:
+            if following and has_room and work >= limits.overlap_work:
                 self._update(block, following)
                 program.overlap(factor_following, functools.partial(self._update, block, far))
             elif following:
                 self._update(block, range(block.stop, n))
                 factor_following()
             block = following
+
+    def _block_from(self, start: int) -> range:
+        """A wider block takes more launches, and saves passes over the rest of the matrix.
+
+        On an H200 that does not pay at 64 MiB. From 256 MiB on, a pass outlasts a panel.
+        """
+        limits = self.program.limits
+        rest = (self.k - start) ** 2 * self.program.item_size
+        least = 64 * limits.double_panels**2
+        width = limits.panel * (4 if rest >= 4 * least else 2 if rest >= least else 1)
+        return range(start, min(start + width, self.k))
 
     def _factor_block(self, block: range, panels: list[range]) -> None:
         """Factor these columns, with no regard for others, and add their panels to the list."""
