@@ -12,6 +12,7 @@ from diffqr.core.runtime._program import Program, ceil_div, round_up
 from diffqr.core.runtime._target import Limits
 
 _ROWS, DEPTH = 128, 32  # of a tile, and of one slab of its sum
+_RING, _SIGNALS = 192 * 1024, 256  # bytes of shared memory
 _SHALLOW = 256  # terms up to which memory is the limit, so that short inner sums cost nothing
 _SHORT_SUM = 2048  # as many inner sums as in that of gemm.py
 
@@ -44,21 +45,25 @@ class Choice(NamedTuple):
 @functools.cache
 def _kernel(columns: int, short_sums: bool, depth_a: bool, depth_b: bool) -> Kernel:
     stage = 4 * DEPTH * (_ROWS + 2 * columns)
-    stages = 192 * 1024 // stage
+    stages = _RING // stage
     terms = 16 if short_sums or columns == 64 else 32
     name = instance("Pipeline", columns, terms, stages, depth_a, depth_b)
-    return Kernel("blas/pipeline.cuh", name, 512, stages * stage + 256)
+    return Kernel("blas/pipeline.cuh", name, 512, _RING + _SIGNALS)
+
+
+def _serves(limits: Limits, dtype: str) -> bool:
+    return limits.warpgroups and dtype == "float32" and limits.shared_bytes >= _RING + _SIGNALS
 
 
 def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
-    if limits.warpgroups and dtype == "float32":
+    if _serves(limits, dtype):
         yield from itertools.starmap(_kernel, itertools.product(_COSTS, *[(False, True)] * 3))
 
 
 def choose(program: Program, product: Product, short_sums: bool) -> Choice | None:
     """The best way to run `product`, unless the other kernel is faster."""
     limits, out, depth = program.limits, product.out, product.a.columns
-    if not limits.warpgroups or program.dtype != "float32" or depth >= 2**31:
+    if not _serves(limits, program.dtype) or depth >= 2**31:
         return None
     if product.triangle and (out.columns if product.triangle > 0 else out.rows) <= _ROWS:
         product = product._replace(triangle=0)  # no tile lies outside it
