@@ -47,7 +47,8 @@ def _are_close(xp: Any, w: Array, f: Array, slopes: Array, eps: float) -> Array:
 def _differences(scope: Scope, w: Array, f: Array, slopes: Array, eps: float) -> Array:
     """D, with a zero diagonal."""
     xp, places = scope.xp, in_order(scope, (w.shape[-1],), w)
-    close = _are_close(xp, *map(scope.library.stop_gradient, (w, f, slopes)), eps)
+    constant = scope.library.stop_gradient
+    close = _are_close(xp, constant(w), constant(f), constant(slopes), eps)
     limits = xp.where(places[:, None] == places, 0.0, _sums(slopes) / 2)
     return xp.where(close, limits, gaps(f) / xp.where(close, 1.0, gaps(w)))
 
@@ -57,10 +58,10 @@ def _portable(scope: Scope, x: Array, v: Array, w: Array, f: Array, *_: Any) -> 
 
 
 def _pushforward(scope: Scope, saved: Arrays, tangents: Arrays, eps: float) -> Arrays:
-    (v, *spectrum), (dx, _, _, df, _), turned = saved, tangents, None
+    (v, w, f, slopes), (dx, _, _, df, _), turned = saved, tangents, None
     if dx is not None:
         c = in_basis(scope, v, hermitian_part(scope.xp, dx))
-        turned = c if is_empty(c) else matmul(scope, v, _differences(scope, *spectrum, eps) * c)
+        turned = c if is_empty(c) else matmul(scope, v, _differences(scope, w, f, slopes, eps) * c)
     left = total(turned, None if df is None else v * df[..., None, :])
     return (matmul(scope, left, v, adjoint_b=True),)
 
@@ -68,10 +69,10 @@ def _pushforward(scope: Scope, saved: Arrays, tangents: Arrays, eps: float) -> A
 def _pullback(
     scope: Scope, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...], eps: float
 ) -> Arrays:
-    xp, (v, *spectrum), x_bar = scope.xp, saved, None
+    xp, (v, w, f, slopes), x_bar = scope.xp, saved, None
     g = in_basis(scope, v, cotangents[0])
     if wanted[0]:
-        inner = g if is_empty(g) else xp.conj(_differences(scope, *spectrum, eps)) * g
+        inner = g if is_empty(g) else xp.conj(_differences(scope, w, f, slopes, eps)) * g
         x_bar = hermitian_part(xp, matmul(scope, matmul(scope, v, inner), v, adjoint_b=True))
     return x_bar, None, None, diagonal(xp, g), None
 

@@ -54,7 +54,7 @@ EIGH = Op(
     plan_options=lambda upper, **_: {"upper": upper},
     rules=Rules(
         ("v", "w"),
-        lambda scope, saved, tangents, upper, rtol: pushforward(scope, *saved, *tangents, rtol),
+        lambda scope, saved, tangents, upper, rtol: pushforward(scope, saved, tangents[0], rtol),
         lambda scope, saved, cotangents, wanted, upper, rtol: scope.apply(
             EIGH_PULLBACK, (*saved, *cotangents), (rtol,)
         ),

@@ -37,9 +37,9 @@ def _over_gaps(scope: Scope, x: Array, w: Array, rtol: float | None) -> Array:
     return xp.where(equal, 0.0, x / xp.where(equal, 1.0, gaps(w)))
 
 
-def pushforward(scope: Scope, v: Array, w: Array, dx: Array, rtol: float | None) -> Arrays:
+def pushforward(scope: Scope, factors: Arrays, dx: Array, rtol: float | None) -> Arrays:
     """The tangents of V and w."""
-    xp = scope.xp
+    xp, (v, w) = scope.xp, factors
     c = in_basis(scope, v, hermitian_part(xp, dx))
     dw = xp.real(diagonal(xp, c))
     if is_empty(c):

@@ -49,6 +49,7 @@ FUNCTION = entry(
     abs,
     call=applying(lambda w: (w + 1) / (w * w + 4)),
     runs=None,
+    gaps={"export": "torch traces the slopes of f by forward mode alone, which fixes the shapes"},
     keeps=(diffqr.Diagonal,),
 )
 
