@@ -60,8 +60,7 @@ def test_a_subnormal_column_is_eliminated(lib, dtype):
     assert logarithm == pytest.approx(np.linalg.slogdet(a).logabsdet - 1030 * np.log(2))
 
 
-@pytest.mark.libraries("numpy", "torch", "strict")
-@pytest.mark.routes("portable", "auto")
+@pytest.mark.libraries("numpy", "torch", "strict", "torch-cuda")
 @pytest.mark.parametrize("unit", [1, 1 + 1j])
 def test_factors_that_overflow_give_no_finite_wrong_solution(lib, unit):
     a, x = unit * np.array([[1.0, 1], [-1, 1]]), np.array([0.5, 0.25])
