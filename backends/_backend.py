@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,6 +26,19 @@ def is_sparse(x: object) -> bool:
     return any([hasattr(type(x), name) for name in ("nnz", "nse")])
 
 
+class Ragged(Protocol):
+    """A library's quick way with many small matrices of different shapes."""
+
+    def are_plain(self, xs: Sequence[Any]) -> bool:
+        """Whether these are dense arrays of one dtype and device that nothing records or traces."""
+
+    def pad(self, xs: Sequence[Array], shapes: np.ndarray) -> Array:
+        """One stack of plain matrices, with these shapes, padded with zeros."""
+
+    def crop(self, stack: Array, shapes: Sequence[Shape]) -> list[Array]:
+        """The leading block of each matrix of a plain stack."""
+
+
 class Backend(Library):
     """One array library: what the frontend needs to check its arrays, and how it runs ops.
 
@@ -40,6 +53,7 @@ class Backend(Library):
     """
 
     may_be_split = False
+    ragged: Ragged | None = None
 
     def __init__(self, name: str, xp: Any) -> None:
         self.name = name

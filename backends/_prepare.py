@@ -27,7 +27,7 @@ def _refusal(op: Op, cause: str) -> core.CoreUnavailable:
 
 def refuse_core(op: Op, where: str, route: str) -> None:
     """Raise if `route` demands the core at a place that it does not serve."""
-    if route == "always" and op.recipes:
+    if route == "always" and op.recipes and not op.core_optional:
         raise _refusal(op, f"the core does not run on {where}")
 
 
@@ -66,7 +66,7 @@ def choose_target(
         on_host = platform == "cpu" and route == "auto"
         target = core.host_target() if on_host else core.get_target(platform, index)
         recipe = op.recipes.get(target.kind)
-        if recipe is None and route == "always":
+        if recipe is None and route == "always" and not op.core_optional:
             raise _refusal(op, f"this op has no kernel for the {'GPU' if target.gpu else 'CPU'}")
         if recipe is None:
             return None

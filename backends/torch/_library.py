@@ -15,6 +15,7 @@ from torch.utils.dlpack import to_dlpack
 from diffqr import core
 from diffqr.backends._eager import EagerBackend
 from diffqr.backends._registry import CONTAINERS, register_backend
+from diffqr.backends.torch import _ragged
 from diffqr.backends.torch._autograd import OpStep, record, register_derivative
 from diffqr.backends.torch._internals import is_watched, may_have_tangent
 from diffqr.backends.torch._operators import define_operator
@@ -41,6 +42,7 @@ def _admit(x: Tensor) -> Any:
 
 class TorchBackend(EagerBackend):
     routines = ROUTINES
+    ragged = _ragged
 
     def __init__(self, name: str, xp: Any) -> None:
         super().__init__(name, xp, _admit, to_dlpack)

@@ -84,6 +84,8 @@ class Op:
         What else the lengths must meet: in words, and as a function of the call.
     recipes
         The core's, for "cuda" and for "cpu".
+    core_optional
+        Whether a device without a recipe takes the portable form even on the route "always".
     plan_options
         A function of the call and of `dtype`, giving the recipes' options if they are not the op's.
     stand_in
@@ -113,6 +115,7 @@ class Op:
     sizes: Callable[..., Mapping[str, int]] | None = None
     requires: tuple[str, Callable[..., bool]] | None = None
     recipes: Mapping[str, Recipe] = field(default_factory=dict)
+    core_optional: bool = False
     plan_options: Callable[..., Mapping[str, Any]] | None = None
     rules: Rules | None = None
     stand_in: Callable[..., tuple[Op, Options]] | None = None

@@ -65,18 +65,21 @@ def test_a_partly_broadcast_solve_runs_in_the_core(lib):
 
 @on_the_cpu
 @once
-def test_a_solver_without_a_kernel_uses_those_of_its_parts(lib):
-    a, b = gaussian((70, 4, 4), "float64") + 4 * np.eye(4), gaussian((70, 4, 2), "float64", 1)
-    results, runs = counted(lambda: lib.call(diffqr.lstsq, a, b))
-    assert_matrices_close(results[0], np.linalg.solve(a, b), 256)
-    assert runs >= 2
+def test_an_op_without_a_kernel_uses_those_of_its_parts(lib):
+    x = gaussian((70, 4, 4), "float64") + 4 * np.eye(4)
+    q, r = np.linalg.qr(x)
+    (_, dr), runs = counted(lambda: lib.call(diffqr.qr_pushforward, q, r, x))
+    assert_matrices_close(dr, r, 256)
+    assert runs > 0
 
 
 @pytest.mark.parametrize("shape", [(200, 9, 5), (200, 3, 8)], ids=str)
 def test_numpy_pivots_a_large_batch_as_lapack_does(shape):
     a = gaussian(shape, "complex128")
     expected = [scipy.linalg.qr(x, pivoting=True)[2] for x in a]
-    np.testing.assert_array_equal(diffqr.qr_pivoted(a).P, expected)
+    for route in "auto", "never":
+        with diffqr.use_core(route):
+            np.testing.assert_array_equal(diffqr.qr_pivoted(a).P, expected)
 
 
 @on_the_cpu

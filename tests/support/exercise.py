@@ -35,6 +35,8 @@ def factor(run, x, reflectors):
     k = min(m, n)
     q, r = run("qr", [x], [(batch, m, k), (batch, k, n)], mode="reduced", positive=True)
     run("qr_pullback", [q, r, q, r], [x.shape], rtol=1e-6, cutoff=1e-9)
+    run("qr_pushforward", [q, r, x], [q.shape, r.shape], rtol=1e-6, cutoff=1e-9)
+    run("matmul", [q, r], [x.shape])
     options = {"upper": True, "left": True, "unit_diagonal": False}
     run("solve_triangular", [r[..., :k], r], [r.shape], **options)
     if reflectors:
@@ -56,10 +58,15 @@ def pivot(run, x):
 
 
 def fit(run, x):
-    batch, _, n = x.shape
-    shapes = [(batch, n, 2), ((batch, 2), x.real.dtype.name), ((batch,), "int32")]
-    for full in False, True:
-        run("least_squares", [x, x[..., :2]], shapes, rtol=1e-5, noise=1e-5, full_rank=full)
+    batch, m, n = x.shape
+    b, shapes = x[..., :2], [(batch, n, 2), ((batch, 2), x.real.dtype.name), ((batch,), "int32")]
+    for full in True, False:
+        y, sums, rank = run("least_squares", [x, b], shapes, rtol=1e-5, noise=1e-5, full_rank=full)
+    if m >= n:
+        run("least_squares_pullback", [x, b, y, rank, y, sums], [x.shape, b.shape], noise=1e-5)
+    else:  # a rank that is not plainly full
+        x[:, 1] = x[:, 0]
+        run("least_squares", [x, b], shapes, rtol=1e-5, noise=1e-5, full_rank=False)
 
 
 def add_rows(run, x):
@@ -137,7 +144,9 @@ def tasks(usual, cramped):
     """Each target, function and shape."""
     whole, brief = (functools.partial(factor, reflectors=flag) for flag in (True, False))
     yield from ((usual, whole, shape) for shape in ON_CHIP)
-    yield from ((usual, pivot, shape) for shape in [(5, 7, 5), (2, 30, 30), (1, 100, 40)])
+    yield from (
+        (usual, pivot, shape) for shape in [(5, 7, 5), (2, 30, 30), (1, 100, 40), (2, 9, 300)]
+    )
     yield from ((usual, fit, shape) for shape in [(5, 7, 5), (2, 60, 15), (1, 100, 30), (1, 9, 20)])
     yield from [(usual, add_rows, (2, 41, 41)), (usual, add_rows, (1, 133, 133))]
     yield from [(usual, gather, (2, 3, 4, 4)), (cramped, pivot, (1, 130, 20))]

@@ -7,12 +7,20 @@
 #define DEVICE __device__ __forceinline__
 #define MEMBER static __device__ __forceinline__
 
+// What the planner passes. With a `condition`, the kernel runs only if that is not zero.
+template <typename Kernel>
+struct Conditional {
+  const int* condition;
+  typename Kernel::Args args;
+};
+
 // Makes a kernel of a struct with Args, Shared, threads, min_blocks and run().
 #define DIFFQR_ENTRY(name, Kernel)                                                  \
   extern "C" __global__ void __launch_bounds__(Kernel::threads, Kernel::min_blocks) \
-      name(const Kernel::Args args) {                                               \
+      name(const Conditional<Kernel> call) {                                        \
+    if (call.condition && !*call.condition) return;                                 \
     extern __shared__ __align__(128) unsigned char memory[];                        \
-    Kernel::run(args, *reinterpret_cast<Kernel::Shared*>(memory));                  \
+    Kernel::run(call.args, *reinterpret_cast<Kernel::Shared*>(memory));             \
   }
 
 DEVICE int thread_index() { return threadIdx.x; }
@@ -103,6 +111,9 @@ DEVICE void store_visibly(Word* to, Word x) {
   *const_cast<volatile Word*>(to) = x;
 }
 DEVICE unsigned take_ticket(unsigned* counter) { return atomicAdd(counter, 1); }
+// Orders all else, for this thread and those that it meets at a barrier. It stands before the
+// writing of such a word, and after the reading.
+DEVICE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // Two words that pass between blocks through global memory. Each lies beside its stamp in eight
 // bytes, which move as one, so a reader that finds the stamp needs no fence.

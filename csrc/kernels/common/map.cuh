@@ -161,6 +161,20 @@ struct Skew {
   }
 };
 
+// low(C) - low(C)^H for a C whose columns from k on are zero, less C itself if `relative`.
+template <typename T>
+struct SkewFromLower {
+  static constexpr int repeats = 8;
+  View<T> from;
+  Index k, relative;
+  DEVICE T operator()(Index b, Index i, Index j, const T&) const {
+    const View<T> c = from.matrix(b);
+    const T entry = c.read_where(j < k, i, j);
+    const T w = skew_from_lower(i, j, entry, c.read_where(i < j && i < k, j, i));
+    return relative ? w - entry : w;
+  }
+};
+
 // One row that holds a whole tensor, in row-major order. It serves batch axes that do not merge.
 template <typename T>
 struct Gather {

@@ -74,3 +74,31 @@ DEVICE void substitute(Tile<T, TR, RM, TC, CN>& s, const Square<T, B>& u, const 
     for (int i = 0; i < RM; ++i) s.at[i][C] = inside ? s.at[i][C] * scale : T(0);
   });
 }
+
+// Solves X U = S likewise, with the same `inverse`.
+template <typename T, int TR, int RM, int TC, int CN, int B>
+DEVICE void substitute_forward(Tile<T, TR, RM, TC, CN>& s, const Square<T, B>& u, const T* inverse,
+                               int n) {
+  static_for<0, CN>([&](auto index) {
+    constexpr int C = decltype(index)::value;
+#pragma unroll(RM* CN > 16 ? 1 : 2)
+    for (int j = C * TC; j < lesser(n, (C + 1) * TC); ++j) {
+      const int owner = j - C * TC;
+      const T scale = conj(inverse[j]);
+      T row[CN];
+#pragma unroll
+      for (int c = C; c < CN; ++c) row[c] = -u.at[j][s.column(c)];
+#pragma unroll
+      for (int i = 0; i < RM; ++i) {
+        const T x = shuffle(s.at[i][C], owner, TC) * scale;
+        s.at[i][C] = s.tc > owner ? multiply_add(x, row[C], s.at[i][C]) : s.at[i][C];
+#pragma unroll
+        for (int c = C + 1; c < CN; ++c) s.at[i][c] = multiply_add(x, row[c], s.at[i][c]);
+      }
+    }
+    const bool inside = s.column(C) < n;
+    const T scale = inside ? conj(inverse[s.column(C)]) : T(0);
+#pragma unroll
+    for (int i = 0; i < RM; ++i) s.at[i][C] = inside ? s.at[i][C] * scale : T(0);
+  });
+}

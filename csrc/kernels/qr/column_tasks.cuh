@@ -1,5 +1,5 @@
-// Kernels in which a warp serves one column of a matrix in global memory, of any size: the steps
-// of pivoting above the size of a block, and what least squares needs between its factorisations.
+// Kernels in which a warp serves one column of a matrix in global memory, of any size: what
+// pivoting and least squares need between their factorisations.
 // Sums run in a fixed order.
 #pragma once
 #include "../common/candidate.cuh"
@@ -40,12 +40,11 @@ struct EachColumn {
   }
 };
 
-// Divides each column by its norm, and leaves a zero one as it is. Starts `order`, if given.
+// Finds each column's norm. `to`, if given, gets the column over it, or a zero one as it is.
 template <typename T>
 struct Normalise {
   using R = Real<T>;
   View<T> from, to, norms;
-  Indices order;
   DEVICE void operator()(Index b, Index j, Walk walk) const {
     const View<T> x = from.matrix(b);
     R largest = 0, squares = 0;
@@ -54,59 +53,8 @@ struct Normalise {
     const R scale = power_of_two<R>(e);
     walk.each(0, [&](Index i) { squares = add_square(x.at(i, j) * scale, squares); });
     const R norm = root(Walk::all<Add>(squares)), inverse = norm == 0 ? R(0) : 1 / norm;
-    walk.each(0, [&](Index i) { to.matrix(b).at(i, j) = x.read(i, j) * scale * inverse; });
-    if (walk.lane == 0) {
-      norms.matrix(b).at(0, j) = T(norm * power_of_two<R>(-e));
-      if (order) order.write(b, j, j);
-    }
-  }
-};
-
-// Brings the first largest of sizes[step:] to place `step` of the order. One warp a matrix.
-template <typename T>
-struct ChoosePivot {
-  View<T> sizes;
-  Indices order;
-  Index step;
-  DEVICE void operator()(Index b, Index, Walk walk) const {
-    Candidate<Real<T>> best{-1, int(step)};
-    walk.each(step, [&](Index j) { best.offer(real(sizes.matrix(b).at(0, j)), int(j)); });
-    const int place = best.template among<32>();
-    if (walk.lane == 0) {
-      const Index chosen = order.read(b, place);
-      order.write(b, place, order.read(b, step));
-      order.write(b, step, chosen);
-    }
-  }
-};
-
-// Applies the reflector of the column at place `step` to a later one, and writes the size of what
-// is left of that. The columns of `a` stay where they are, and began as unit vectors.
-template <typename T>
-struct Deflate {
-  using R = Real<T>;
-  View<T> a, norms;
-  Indices order;
-  View<T> sizes;
-  Index step;
-  DEVICE void operator()(Index b, Index later, Walk walk) const {
-    const Index place = step + 1 + later, column = order.read(b, place);
-    const View<T> x = a.matrix(b).from(0, order.read(b, step)), y = a.matrix(b).from(0, column);
-    R tail = 0, left = 0;
-    T dot = T(0);
-    walk.each(step + 1, [&](Index i) {
-      tail = add_square(x.at(i, 0), tail);
-      dot = multiply_add(conj(x.at(i, 0)), y.at(i, 0), dot);
-    });
-    const Reflector<T> h(x.at(step, 0), Walk::all<Add>(tail));
-    const T weight =
-        conj(h.tau) * multiply_add(conj(h.inverse), Walk::all<Add>(dot), y.at(step, 0));
-    walk.each(step + 1, [&](Index i) {
-      y.at(i, 0) = multiply_add(x.at(i, 0) * h.inverse, -weight, y.at(i, 0));
-      left = add_square(y.at(i, 0), left);
-    });
-    const R size = root(Walk::all<Add>(left)) * real(norms.matrix(b).at(0, column));
-    if (walk.lane == 0) sizes.matrix(b).at(0, place) = T(size);
+    if (to) walk.each(0, [&](Index i) { to.matrix(b).at(i, j) = x.read(i, j) * scale * inverse; });
+    if (walk.lane == 0) norms.matrix(b).at(0, j) = T(norm * power_of_two<R>(-e));
   }
 };
 
@@ -178,5 +126,51 @@ struct Constraints {
       T& x = s.matrix(b).at(i, j);
       x = (live ? T(i == j ? 1 : 0) : magnitude(x) <= R(noise) ? T(0) : x) * norm;
     });
+  }
+};
+
+// Whether a matrix's rank is plainly full; `diffqr/core/cuda/qr/full_rank.py` has the tests. If
+// not, it also sets the batch's `doubt`. One warp a matrix, which walks along the k pivots.
+template <typename T>
+struct Judge {
+  using R = Real<T>;
+  View<T> inverse, lengths, norms;  // rows of k, k and n
+  Indices plain, doubt;
+  Index n;
+  double bound, spread;
+  DEVICE void operator()(Index b, Index, Walk walk) const {
+    const bool wide = n > walk.length;
+    R longest = 0, failures = 0, squares = 0;
+    const Walk columns{walk.lane, n};
+    const auto norm = [&](Index j) { return real(norms.matrix(b).at(0, j)); };
+    columns.each(0, [&](Index j) { longest = fmax(longest, norm(j)); });
+    longest = Walk::all<Largest>(longest);
+    columns.each(0, [&](Index j) { failures += !(longest / norm(j) <= R(spread) || !wide); });
+    walk.each(0, [&](Index j) {
+      const R length = real(lengths.matrix(b).at(0, j)) * (wide ? longest : R(1)) * R(bound);
+      failures += !(length < 1) || real(inverse.matrix(b).at(0, j)) == 0;
+      squares = fma(length, length, squares);
+    });
+    failures = Walk::all<Add>(failures), squares = Walk::all<Add>(squares);
+    const bool sure = failures == 0 && longest - longest == 0 && (!wide || squares * R(n) < 1);
+    if (walk.lane == 0) plain.write(b, 0, sure);
+    if (walk.lane == 0 && !sure) doubt.write(0, 0, 1);
+  }
+};
+
+// For the matrices that are `plain`, writes the rank, and `from` with its rows over any `norms`.
+template <typename T>
+struct Settle {
+  View<T> from, norms, to;
+  Indices plain, rank;
+  Index k;
+  DEVICE void operator()(Index b, Index j, Walk walk) const {
+    if (!plain.read(b, 0)) return;
+    walk.each(0, [&](Index i) {
+      const T x = from.matrix(b).at(i, j);
+      const Real<T> norm = norms ? real(norms.matrix(b).at(0, i)) : 1;
+      to.matrix(b).at(i, j) = from_parts<T>(real(x) / norm, imag(x) / norm);
+    });
+    if (j == 0 && walk.lane == 0) rank.write(b, 0, k);
   }
 };

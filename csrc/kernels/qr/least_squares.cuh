@@ -1,5 +1,5 @@
 // Least squares in one kernel, for a matrix that is not wide and fits in one block's registers.
-// `diffqr/ops/_lstsq.py` derives the steps, and names W, Z, U and y.
+// `diffqr/ops/qr/_lstsq.py` derives the steps, and names W, Z, U and y.
 //
 // In    a          (m, n), b  (m, sides). Any strides
 // Out   x          (n, sides)
@@ -9,16 +9,15 @@
 // b takes one more slot of columns beside a, so the reflections reach it on their way. Without
 // AnyRank there is no pivoting, and the rank is taken to be n.
 #pragma once
-#include "../common/square.cuh"
-#include "pivoted.cuh"
+#include "reveal.cuh"
 
 template <typename T, int TR, int RM, int TC, int CN, int Threads, int MinBlocks, bool AnyRank>
 struct LeastSquares {
   using R = Real<T>;
   static constexpr int threads = Threads, min_blocks = MinBlocks, N = TC * CN;
-  using Both = Pivoted<T, TR, RM, TC, CN + 1, 1, Threads, MinBlocks>;
-  using First = typename Both::Plain;
-  using Second = Householder<T, TR, greater(1, N / TR), TC, CN, 1, Threads, MinBlocks>;
+  using Revealing = Reveal<T, TR, RM, TC, CN, 1, Threads, MinBlocks>;
+  using First = typename Revealing::First;
+  using Second = typename Revealing::Second;
   using Matrix = Tile<T, TR, RM, TC, CN>;
   using Sides = Tile<T, TR, RM, TC, 1>;
   using Rows = Tile<T, TR, greater(1, TC / TR), TC, CN>;  // y^H: a row for each side
@@ -30,12 +29,8 @@ struct LeastSquares {
     Index count, m, n, sides;
     double rtol, noise;
   };
-  struct Scratch {
-    Square<T, N> triangle;
+  struct Scratch : Revealing::Factors {
     T y[TC][N + 1], x[TC][N + 1];
-    T inverse[N];  // of the triangle's diagonal; zero for a dead pivot
-    R norm[N];     // of each column of a
-    int origin[N];
   };
   struct Shared {
     typename First::Shared first;
@@ -65,20 +60,7 @@ struct LeastSquares {
     R weight[CN + 1];
     First::equilibrate(both, sums, weight);
     if constexpr (AnyRank) {
-      T squares[CN + 1];
-      float origin[CN + 1];
-      Both::template square_columns<0, 0>(both, sums, 0, squares);
-#pragma unroll
-      for (int c = 0; c < CN; ++c) {
-        const R norm = root(real(squares[c]));
-        if (a.tr == 0) own.norm[a.column(c)] = norm * weight[c];
-        weight[c] = norm == 0 ? R(0) : reciprocal_in_range(norm);
-      }
-      Both::template factor<CN>(both, sums, weight, origin, n, n, shared.first.steps[team], false);
-#pragma unroll
-      for (int c = 0; c < CN; ++c) {
-        if (a.tr == 0) own.origin[a.column(c)] = origin[c];
-      }
+      Revealing::pivot(both, sums, weight, own, shared.first.steps[team], n);
     } else {
       First::template factor<CN>(both, sums, n, shared.first.steps[team], false);
     }
@@ -126,25 +108,9 @@ struct LeastSquares {
     return sum;
   }
 
-  // W^H, from R11^-1 R: exact ones and zeros in the live columns, and no entry as small as noise.
-  DEVICE typename Second::Matrix constraints() const {
-    typename Second::Matrix w(member);
-    w.each([&](int i, int c) {
-      w.at[i][c] = w.row(i) < n ? conj(own.triangle.at[w.column(c)][w.row(i)]) : T(0);
-    });
-    substitute(w, own.triangle, own.inverse, n);
-    w.each([&](int i, int c) {
-      const int j = lesser(w.row(i), N - 1);
-      const T k = magnitude(w.at[i][c]) <= R(args.noise) ? T(0) : w.at[i][c];
-      const T unit = real(own.inverse[j]) != 0 ? T(j == w.column(c) ? 1 : 0) : k;
-      w.at[i][c] = w.row(i) < n ? unit * own.norm[own.origin[j]] : T(0);
-    });
-    return w;
-  }
-
   // Leaves in `x` the adjoint of the shortest solution of W P^T x = y.
   DEVICE void shorten() const {
-    typename Second::Matrix w = constraints();
+    typename Second::Matrix w = Revealing::constraints(own, member, n, args.noise);
     typename Second::Sums sums(shared.second.sums, w.tr, w.tc);
     auto* steps = shared.second.steps[team];
     R unscale[CN];

@@ -110,3 +110,9 @@ template <typename T>
 DEVICE T skew_part(Index i, Index j, T entry, T mirrored) {
   return i < j ? T(0) : (conj(mirrored) - entry) * Real<T>(i == j ? 0.5 : 1);
 }
+
+// Entry (i, j) of low(C) - low(C)^H, from C_ij and C_ji.
+template <typename T>
+DEVICE T skew_from_lower(Index i, Index j, T entry, T mirrored) {
+  return i < j ? -conj(mirrored) : from_parts<T>(i == j ? 0 : real(entry), imag(entry));
+}

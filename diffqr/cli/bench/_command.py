@@ -19,7 +19,16 @@ from diffqr.cli.bench.works import (
     _products,
     _structured,
 )
-from diffqr.cli.bench.works.qr import _cpu, _family, _scaling, _startup, _sweep, _values, _workloads
+from diffqr.cli.bench.works.qr import (
+    _cpu,
+    _cpu_family,
+    _family,
+    _scaling,
+    _startup,
+    _sweep,
+    _values,
+    _workloads,
+)
 
 _DESCRIPTION = """Check each result, then time it. 'device' is the median of graph replays on data
 that is not in the L2. 'call' and the peers are whole synchronised calls; on a pullback row they
@@ -58,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="device times, whole calls, a sweep and scaling of these families; default: all",
     )
     for suite, text in (
-        ("family", "lstsq, qr_pivoted, qr_many, qr_insert and solve_triangular, beside rivals"),
+        ("family", "lstsq, qr_pivoted and the other functions around qr, beside rivals"),
         ("products", "large float32 products, in TFLOP/s"),
         ("values", "degenerate and mixed batches against dense ones"),
         ("scaling", "time and memory at ten times the size; without a GPU, on the host alone"),
@@ -137,7 +146,8 @@ def run(args: argparse.Namespace) -> int:
         return _report.run_suite(suite, _calls.cases(setting.peers), setting, path=args.json)
     if suite == "cpu" or (suite == "workloads" and not args.framework and not has_gpu()):
         setting = _cpu.Setting()
-        cases = _chosen("cpu", _cpu.cases(setting, args.ops), args)
+        relatives = _cpu_family.cases(setting) if suite == "cpu" else ()
+        cases = _chosen("cpu", [*_cpu.cases(setting, args.ops), *relatives], args)
         return _report.run_suite("cpu", cases, setting, path=args.json, seconds=args.seconds)
     if suite == "scaling" and not args.framework and not has_gpu():
         cases = _chosen(suite, _growth.cases(), args)

@@ -37,13 +37,13 @@ _COLUMNS = {
     "workloads": "row:3 class:7 problem:22 op:8 error_eps:9 device_ms:9 roofline_ms:11 must_ms:7 "
     "aim_ms:6 over_aim:8 verdict:7 call_ms:8 torch_ms:8 jax_ms:8 cupy_ms:8 alike_ms:8 "
     "speedup:7",
-    "cpu": "row:3 problem:20 op:8 error_eps:9 diffqr_numpy_ms:15 diffqr_torch_ms:15 "
+    "cpu": "row:3 problem:20 op:19 error_eps:9 diffqr_numpy_ms:15 diffqr_torch_ms:15 "
     "diffqr_jax_ms:13 numpy_ms:8 scipy_ms:8 torch_ms:8 jax_ms:8 ratio:6 must:5 verdict:7",
     "calls": "framework:19 op:7 problem:11 diffqr_us:9 own_us:7 ratio:6 must:5 verdict:7",
     "sweep": "row:3 problem:28 error_eps:9 call_ms:8 torch_ms:8 jax_ms:8 cupy_ms:8 alike_ms:8 "
     "speedup:7 verdict:7",
     "family": "row:3 op:16 problem:14 error_eps:9 call_ms:8 qr_ms:8 torch_ms:8 jax_ms:8 "
-    "cupy_ms:8 alike_ms:8 gain:6 must:5 verdict:7",
+    "cupy_ms:8 alike_ms:8 gain:6 must:5 must_ms:7 verdict:7",
     "factorisations": "part:7 row:3 op:14 problem:26 framework:9 passes:7 error_eps:9 diffqr_ms:9 "
     "must_ms:7 aim_ms:6 own_ms:7 ratio:6 must:5 time_growth:11 memory_growth:13 verdict:7",
     "products": "row:3 problem:20 error_eps:9 device_ms:9 tflops:7 must:5 verdict:7",

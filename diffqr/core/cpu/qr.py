@@ -53,7 +53,7 @@ def qr(program: Program, x: View, *outputs: View, mode: str, positive: bool) -> 
             _factor_chunks(program, positive, *views)
         return
     sizes = program.batch, x.rows, x.columns, r.rows
-    launch(program, "factor", x, q, r, None, None, *sizes, positive)
+    launch(program, "factor", x, q, r, None, None, None, *sizes, positive, False)
 
 
 def _factor_chunks(program: Program, positive: bool, x: View, q: View | None, r: View) -> None:
@@ -61,14 +61,29 @@ def _factor_chunks(program: Program, positive: bool, x: View, q: View | None, r:
     m, n = x.rows, x.columns
     count = (m - n) // _CHUNK
     if count < 2:
-        return launch(program, "factor", x, q, r, None, None, 1, m, n, n, positive, count=1)
+        return launch(
+            program, "factor", x, q, r, None, None, None, 1, m, n, n, positive, False, count=1
+        )
     top = m - count * _CHUNK
     summary = _dense(program, top + count * n, n)
     chunks, blocks = _stack(x[top:, :], _CHUNK), _stack(summary[top:, :], n)
     bases = q and _stack(q[top:, :], _CHUNK)
     sizes = count, _CHUNK, n, n
     _copy(program, summary, x[:top, :])
-    launch(program, "factor", chunks, bases, blocks, None, None, *sizes, False, count=count)
+    launch(
+        program,
+        "factor",
+        chunks,
+        bases,
+        blocks,
+        None,
+        None,
+        None,
+        *sizes,
+        False,
+        False,
+        count=count,
+    )
     _factor_chunks(program, positive, summary, q and summary, r)
     if q:
         _copy(program, q, summary[:top, :])
@@ -77,7 +92,7 @@ def _factor_chunks(program: Program, positive: bool, x: View, q: View | None, r:
 
 def geqrf(program: Program, x: View, h: View, tau: View) -> None:
     sizes = program.batch, x.rows, x.columns, tau.columns
-    launch(program, "factor", x, None, None, h, tau, *sizes, False)
+    launch(program, "factor", x, None, None, h, tau, None, *sizes, False, False)
 
 
 def qr_pullback(

@@ -16,6 +16,7 @@ _RULES = {
     "Gather": 1,
     "InversePivots": 1,
     "Lower": 8,
+    "SkewFromLower": 8,
     "Signs": 8,
     "Skew": 8,
     "SumPieces": 1,
@@ -114,6 +115,11 @@ def assemble(program: Program, r: View, work: View, diagonal: DiagonalBlocks, pa
 def skew(program: Program, out: View, m: View, *, accumulate: bool) -> None:
     """out (+)= low(M^H - M)."""
     _map(program, "Skew", out, m, accumulate, crosswise=True)
+
+
+def skew_from_lower(program: Program, out: View, c: View, *, relative: bool) -> None:
+    """out = low(C) - low(C)^H, less C if `relative`. Zeros pad C to a square."""
+    _map(program, "SkewFromLower", out, c, c.columns, relative, crosswise=True)
 
 
 def inverse_pivots(program: Program, q: View, r: View, tolerances: tuple[float, float]) -> View:

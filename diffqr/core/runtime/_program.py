@@ -58,6 +58,7 @@ class Program:
         self.workspace_share = 1  # times the largest operand; a recipe may ask for more
         self._used = 0
         self._lane = "alone"
+        self._condition: Pointer | int = 0
 
     @property
     def in_background(self) -> bool:
@@ -97,6 +98,15 @@ class Program:
         yield
         self.limits, self.dtype, self.item_size, self.batch = before
 
+    @contextlib.contextmanager
+    def only_if(self, flag: View) -> Iterator[None]:
+        """A GPU's kernels that are added inside end at once if that one int32 is zero."""
+        assert not self._condition
+        limits, self._condition = self.limits, Pointer(flag)
+        self.limits = limits._replace(blas_work=sys.maxsize)  # cuBLAS would not look
+        yield
+        self.limits, self._condition = limits, 0
+
     def overlap(self, urgent: Callable[[], None], background: Callable[[], None]) -> None:
         """Add two runs of steps that may run at once. Neither may write what the other uses."""
         assert self._lane == "alone"
@@ -112,6 +122,8 @@ class Program:
         """Add a step. Arguments follow the kernel's `Args`; None is an absent view."""
         if blocks > _MOST_BLOCKS:
             raise ValueError(f"the problem needs {blocks} blocks at once. Split the batch.")
+        if kernel and kernel.header != "host":
+            arguments = self._condition, *arguments
         words: list[int | float] = []
         pointers = []
         for argument in arguments:

@@ -4,19 +4,38 @@ Zeros below and to the right of a matrix change none of its reflectors, so its f
 leading blocks of the padded ones. The derivative takes the added pivots for dead.
 """
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, overload
 
+import numpy as np
+
 from diffqr import ops
+from diffqr.backends import find_backend
+from diffqr.frontend.checks._call import call
 from diffqr.frontend.checks._operands import Operands
 from diffqr.frontend.checks._options import factor_options
 from diffqr.frontend.checks._types import A, Operand, WithQ
 from diffqr.frontend.qr._qr import QRResult, qr
 from diffqr.frontend.structured._classes import Diagonal
-from diffqr.ops import Array, Options, Scope
+from diffqr.ops import Array, Options, Scope, Shape
 from diffqr.ops.qr._op import QR, QR_R
 
 _SIZES = (16, 32, 64, 96, 128)  # a matrix shares a call with those whose longer side is as near
+
+
+def _is_padded(shape: Shape) -> bool:
+    return len(shape) == 2 and min(shape) > 0 and max(shape) <= _SIZES[-1]
+
+
+def _size_class(shape: Shape, mode: str) -> tuple[Any, ...]:
+    """What the shapes of one call have in common."""
+    if not _is_padded(shape):
+        return "shape", shape
+    m, n = shape
+    # The extra columns of a complete Q turn with the reflectors, whose number must thus be kept.
+    width = n if mode == "complete" and m > n else 0
+    return width, sum([max(m, n) > size for size in _SIZES])
 
 
 def _group(operands: Operands, mode: str) -> tuple[Any, ...]:
@@ -25,14 +44,9 @@ def _group(operands: Operands, mode: str) -> tuple[Any, ...]:
     # Stacking would move the blocks of a split array, and a symbolic size cannot be a key.
     if backend.split_axes(x) or not all([isinstance(size, int) for size in x.shape]):
         return (id(operands),)
-    m, n = x.shape[-2:]
     # Dynamo in torch 2.9 cannot put the adapter itself in a dict's key.
     kind = id(backend), str(backend.location(x)), x.dtype, operands.dtype
-    if x.ndim > 2 or min(m, n) == 0 or max(m, n) > _SIZES[-1]:
-        return *kind, "shape", tuple(x.shape)
-    # The extra columns of a complete Q turn with the reflectors, whose number must thus be kept.
-    width = n if mode == "complete" and m > n else 0
-    return *kind, width, sum([max(m, n) > size for size in _SIZES])
+    return *kind, *_size_class(tuple(x.shape), mode)
 
 
 def _pad(scope: Scope, xs: Sequence[Array]) -> Array:
@@ -63,6 +77,39 @@ def _factor(members: Sequence[Operands], options: Options) -> list[Any]:
         [y[:m, :n] for y, (m, n) in zip(ys, op.shapes([tuple(x.shape)], options), strict=True)]
         for x, ys in zip(xs, factors, strict=True)
     ]
+
+
+@functools.lru_cache(maxsize=16)
+def _padded_calls(shapes: tuple[Shape, ...], options: Options) -> list[tuple[Any, ...]]:
+    """For each call that pads: its arrays' places, their shapes, and those of each factor."""
+    op, groups = QR_R if options[0] == "r" else QR, dict[Any, list[int]]()
+    for i, shape in enumerate(shapes):
+        if _is_padded(shape):
+            groups.setdefault(_size_class(shape, options[0]), []).append(i)
+    calls = []
+    for places in groups.values():
+        own = [shapes[i] for i in places]
+        factors = {shape: op.shapes([shape], options) for shape in set(own)}
+        if len(factors) > 1:
+            calls.append((places, np.array(own), list(zip(*map(factors.get, own), strict=True))))
+    return calls
+
+
+def _factor_plain(xs: Sequence[Array], options: Options) -> dict[int, Any]:
+    """The factors, by place, of those arrays that their library can pad quickly."""
+    backend = find_backend(xs[0]) if xs else None
+    if backend is None or backend.is_compiling() or (ragged := backend.ragged) is None:
+        return {}
+    if not ragged.are_plain(xs) or xs[0].dtype not in backend.precisions:
+        return {}
+    op, found = QR_R if options[0] == "r" else QR, dict[int, Any]()
+    for places, shapes, crops in _padded_calls(tuple([x.shape for x in xs]), options):
+        stacks = call("qr_many", op, (ragged.pad([xs[i] for i in places], shapes),), options)
+        factors = list(map(ragged.crop, stacks, crops))
+        found.update(
+            zip(places, factors[0] if op is QR_R else map(QRResult, *factors), strict=True)
+        )
+    return found
 
 
 @overload
@@ -135,7 +182,11 @@ def qr_many(
     results = list(xs)
     operands: dict[int, Operands] = {}
     groups: dict[tuple[Any, ...], dict[int, list[int]]] = {}
+    done = _factor_plain(results, options)
     for i, x in enumerate(results):
+        if i in done:
+            results[i] = done[i]
+            continue
         if isinstance(x, Diagonal):
             results[i] = qr(x, mode=mode, positive=positive, rtol=rtol, cutoff=cutoff)
             continue

@@ -10,7 +10,9 @@ the result is as accurate as a plain substitution however the columns are scaled
 
 from typing import Any
 
+from diffqr.core.cpu import qr_relatives as cpu
 from diffqr.core.cuda.qr import recipes as cuda
+from diffqr.core.cuda.qr.steps.least_squares import fits
 from diffqr.ops._matrices import (
     adjoint,
     column_scales,
@@ -124,7 +126,7 @@ def _pushforward(scope: Scope, saved: Arrays, tangents: Arrays, *options: Any) -
     return dx, 2 * xp.real(xp.sum(xp.conj(misses) * change, axis=-2)), None
 
 
-def _pullback(
+def _pullback_formula(
     scope: Scope, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...], *options: Any
 ) -> Arrays:
     # With F = G^H Xbar, the transpose of the above is Bbar = F + 2 E residualsbar and
@@ -148,14 +150,44 @@ def _pullback(
     return total(a_bar, -matmul(scope, f, x, adjoint_b=True)) if wanted[0] else None, f
 
 
+def _pullback(
+    scope: Scope, saved: Arrays, cotangents: Arrays, wanted: tuple[bool, ...], *options: Any
+) -> Arrays:
+    sizes = saved[0].shape[-2:]
+    known = all([isinstance(size, int) for size in sizes])
+    if wanted[0] and cotangents[0] is not None and known and fits(*sizes):
+        return scope.apply(LSTSQ_PULLBACK, (*saved, *cotangents[:2]), options)
+    return _pullback_formula(scope, saved, cotangents, wanted, *options)
+
+
+def _whole_pullback(scope: Scope, *arguments: Any) -> Arrays:
+    return _pullback_formula(scope, arguments[:4], (*arguments[4:6], None), (True,), *arguments[6:])
+
+
 LSTSQ = Op(
     name="least_squares",
     inputs=(Spec("a", "mn"), Spec("b", "ml", vector="l")),
     outputs=(Spec("x", "nl"), Spec("residuals", "l", "real"), Spec("rank", "", "index")),
     options={"rtol": float | None, "full_rank": bool},
     portable=_portable,
-    recipes={"cuda": cuda.LSTSQ},
+    recipes={"cuda": cuda.LSTSQ, "cpu": cpu.LSTSQ},
     plan_options=_plan,
     rules=Rules(("a", "b", "x", "rank"), _pushforward, _pullback),
     free=lambda **_: "l",
+)
+
+LSTSQ_PULLBACK = Op(
+    name="least_squares_pullback",
+    inputs=(
+        *(Spec("a", "mn"), Spec("b", "ml"), Spec("x", "nl"), Spec("rank", "", "index")),
+        *(Spec("x_bar", "nl"), Spec("residuals_bar", "l", "real", optional=True)),
+    ),
+    outputs=(Spec("a_bar", "mn"), Spec("b_bar", "ml")),
+    options=LSTSQ.options,
+    requires=("a matrix that fits on chip", lambda m, n, **_: fits(m, n)),
+    portable=_whole_pullback,
+    recipes={"cuda": cuda.LSTSQ_PULLBACK},
+    core_optional=True,
+    plan_options=lambda **call: {"noise": _plan(**call)["noise"]},
+    linear=("x_bar", "residuals_bar"),
 )

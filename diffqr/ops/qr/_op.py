@@ -140,7 +140,9 @@ _TREE = as_tree(QR, "reduced")
 QR_R_TREE = as_tree(QR_R, "r", stand_in=lambda: (_TREE, ()))
 
 
-def relative(name: str, portable: Callable[..., Arrays], recipe: Recipe, **changes: Any) -> Op:
-    """An op with the options of `qr`, that factors a rearranged matrix by that CUDA recipe."""
-    changes |= {"recipes": {"cuda": recipe}, "split_forms": None, "column_major": False}
+def relative(
+    name: str, portable: Callable[..., Arrays], recipes: dict[str, Recipe], **changes: Any
+) -> Op:
+    """An op with the options of `qr`, that factors a rearranged matrix by those recipes."""
+    changes |= {"recipes": recipes, "split_forms": None, "column_major": False}
     return replace(QR, name=name, portable=portable, **changes)

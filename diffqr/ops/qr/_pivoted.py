@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from diffqr.core.cpu import qr_relatives as cpu
 from diffqr.core.cuda.qr import recipes as cuda
 from diffqr.ops._matrices import is_empty, take_columns, total
 from diffqr.ops._op import Rules
@@ -56,7 +57,7 @@ def _pivoted_pullback(
 QR_PIVOTED = relative(
     "pivoted_qr",
     _pivoted,
-    cuda.PIVOTED,
+    {"cuda": cuda.PIVOTED, "cpu": cpu.PIVOTED},
     outputs=(*FACTORS, Spec("order", "n", "index")),
     rules=Rules(("q", "r", "order"), _pivoted_pushforward, _pivoted_pullback),
 )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from diffqr.core.cpu import qr_relatives as cpu
 from diffqr.core.cuda.qr import recipes as cuda
 from diffqr.ops._op import Rules
 from diffqr.ops._scope import Scope
@@ -30,5 +31,10 @@ def _ql_pullback(scope: Scope, saved: Arrays, cotangents: Arrays, *rest: Any) ->
     return _reverse(scope, QR_RULES.pullback(scope, saved, cotangents, *rest))
 
 
-QL = relative("ql", _ql, cuda.QL, rules=Rules(("q", "r"), _ql_pushforward, _ql_pullback))
+QL = relative(
+    "ql",
+    _ql,
+    {"cuda": cuda.QL, "cpu": cpu.QL},
+    rules=Rules(("q", "r"), _ql_pushforward, _ql_pullback),
+)
 QL_R = triangle_alone(QL)

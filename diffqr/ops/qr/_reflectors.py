@@ -3,6 +3,7 @@
 from typing import Any
 
 from diffqr.core.cpu import qr as cpu
+from diffqr.core.cpu import qr_relatives
 from diffqr.core.cuda.qr import recipes as cuda
 from diffqr.ops._matrices import (
     diagonal,
@@ -150,7 +151,7 @@ HOUSEHOLDER_PRODUCT = Op(
     outputs=(Spec("q", "mn"),),
     requires=("j <= n <= m", lambda m, n, j: j <= n <= m),
     portable=_householder_product,
-    recipes={"cuda": cuda.HOUSEHOLDER_PRODUCT},
+    recipes={"cuda": cuda.HOUSEHOLDER_PRODUCT, "cpu": qr_relatives.HOUSEHOLDER_PRODUCT},
 )
 
 APPLY_Q = Op(
@@ -160,6 +161,6 @@ APPLY_Q = Op(
     options={"left": bool, "adjoint": bool},
     requires=("j <= min(m, n)", lambda m, n, j, **_: j <= m and j <= n),
     portable=_apply_q,
-    recipes={"cuda": cuda.APPLY_Q},
+    recipes={"cuda": cuda.APPLY_Q, "cpu": qr_relatives.APPLY_Q},
     free=lambda **_: "l",
 )

@@ -98,7 +98,7 @@ def _pullback(scope: Scope, q: Array, r: Array, q_bar: Array, r_bar: Array, *lim
     return (x_bar + divide(q_bar) if tall else x_bar,)
 
 
-def _pullback_plan(
+def _plan(
     dtype: str, p: int, n: int, rtol: float | None, cutoff: float, **_: Any
 ) -> dict[str, Any]:
     return {"rtol": threshold(rtol, min(p, n), EPS[dtype]), "cutoff": cutoff}
@@ -190,7 +190,7 @@ QR_PULLBACK = Op(
     requires=ARE_FACTORS,
     portable=_pullback,
     recipes={"cuda": cuda.PULLBACK, "cpu": cpu.PULLBACK},
-    plan_options=_pullback_plan,
+    plan_options=_plan,
     linear=("q_bar", "r_bar"),
     split_forms=lambda p, n, **_: [SplitForm("m", pull_back_rows)] if p == n else [],
 )
@@ -203,6 +203,9 @@ QR_PUSHFORWARD = Op(
     defaults=(0.0,),
     requires=ARE_FACTORS,
     portable=_pushforward,
+    recipes={"cuda": cuda.PUSHFORWARD},
+    core_optional=True,
+    plan_options=_plan,
     linear=("dx",),
     split_forms=lambda p, n, **_: [SplitForm("m", _push_rows_forward)] if p == n else [],
 )

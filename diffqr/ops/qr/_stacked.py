@@ -50,7 +50,7 @@ def _stacked_pullback(scope: Scope, saved: Arrays, *rest: Any) -> Arrays:
 QR_STACKED = relative(
     "qr_stacked",
     _stacked,
-    cuda.STACKED,
+    {"cuda": cuda.STACKED},
     inputs=(Spec("triangle", "pn"), Spec("rows", "jn")),
     outputs=(Spec("q", "mk"), Spec("r", "kn")),
     sizes=lambda p, j, n, mode, **_: {"m": p + j, "k": inner_size(p + j, n, mode)["p"]},

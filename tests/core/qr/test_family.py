@@ -31,6 +31,7 @@ def lstsq(name, a, b, full_rank=False):
 @pytest.mark.parametrize(
     ("name", "shape"),
     cases(
+        host=[(37, 7, 5), (33, 20, 30), (1, 70, 20)],
         emulator=[(9, 7, 5), (2, 32, 30), (1, 70, 20), (2, 20, 70)],
         toy=[(2, 70, 7), (2, 37, 35), (2, 6, 45)],
         gpu=[(33, 32, 32), (3, 100, 60), (2, 70, 90), (2, 210, 200)],
@@ -49,7 +50,8 @@ def test_pivoting_follows_lapack(name, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape"), cases(emulator=[(4, 8, 6), (4, 20, 70)], toy=[(4, 20, 35)])
+    ("name", "shape"),
+    cases(host=[(4, 8, 6), (4, 9, 20)], emulator=[(4, 8, 6), (4, 20, 70)], toy=[(4, 20, 35)]),
 )
 def test_pivoting_takes_ties_low_rank_and_nan(name, shape, dtype):
     _, m, n = shape
@@ -69,6 +71,7 @@ def test_pivoting_takes_ties_low_rank_and_nan(name, shape, dtype):
 @pytest.mark.parametrize(
     ("name", "shape"),
     cases(
+        host=[(37, 7, 5, 4), (33, 12, 4, 1), (1, 100, 27, 7), (18, 6, 40, 2)],
         emulator=[(17, 7, 5, 4), (3, 61, 16, 1), (2, 100, 27, 7)],
         toy=[(2, 2100, 3, 2), (2, 30, 19, 1), (2, 12, 5, 11), (2, 6, 40, 2)],
         gpu=[
@@ -102,6 +105,7 @@ def test_least_squares(name, shape, dtype):
     ("name", "shape"),
     cases(
         # One kernel; on chip; TSQR; blocked, with and without a last corner; Q applied; wide.
+        host=[(7, 5, 3), (6, 40, 3)],
         toy=[(7, 5, 3), (12, 3, 5), (300, 4, 3), (75, 19, 3), (75, 8, 4), (40, 3, 9), (6, 40, 3)],
         gpu=[(64, 16, 3), (2000, 8, 3), (40000, 20, 3), (3000, 100, 5), (300, 5, 40), (16, 300, 3)],
     ),
@@ -162,3 +166,55 @@ def test_every_plan_uses_precompiled_kernels(dtype):
             layouts = [dense((3, *shape), own) for shape, own in typed(shapes, None)]
             program = cuda_program(HOPPER, op, dtype, layouts, **options)
             assert {step.kernel for step in program.steps} <= known
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    cases(toy=[(45, 35), (35, 35), (9, 40)], gpu=[(400, 210), (70, 70), (100, 700)]),
+)
+def test_a_plainly_full_rank_gives_the_same_bits_beside_a_doubtful_one(name, shape, dtype):
+    m, n = shape
+    k = min(m, n)
+    a, b = gaussian((4, m, n), dtype), gaussian((4, m, 2), dtype, seed=1)
+    a[:2] += 2 * k**0.5 * np.eye(m, n)
+    a[1] *= 1e-25
+    # No pivot of this triangle is small, yet it is within rounding of a singular one.
+    a[2] = 0
+    a[2, :k, :k] = np.eye(k) - 64 * np.triu(np.ones((k, k)), 1)
+    a[3, 0, 0] = np.nan
+    x, _, rank = lstsq(name, a, b)
+    alone = lstsq(name, a[:2], b[:2])
+    assert rank[:2] == alone[2] == [k, k] and rank[2] < k and np.isnan(x[3]).all()
+    np.testing.assert_array_equal(x[:2], alone[0])
+    assert_matrices_close(x[:2], np.linalg.pinv(widen(a[:2])) @ b[:2], 64)
+
+
+@pytest.mark.parametrize(("name", "shape"), cases(host=[(7, 5), (4, 9), (6, 6)]))
+def test_ql_is_qr_with_both_axes_reversed(name, shape, dtype):
+    a, (m, n), k = gaussian((37, *shape), dtype), shape, min(shape)
+    run = machine(name, dtype).run
+    q, r = run("ql", [a], [(37, m, k), (37, k, n)], mode="reduced", positive=False)
+    expected_q, expected_r = np.linalg.qr(widen(a)[:, ::-1, ::-1])
+    assert_matrices_close(q[:, ::-1, ::-1], expected_q, 512)
+    assert_matrices_close(r[:, ::-1, ::-1], expected_r, 64)
+
+
+@pytest.mark.parametrize(("name", "shape"), cases(host=[(12, 4)]))
+def test_a_fit_does_not_depend_on_the_other_lanes_or_on_scale(name, shape, dtype):
+    a, b = gaussian((5, *shape), dtype), gaussian((5, shape[0], 1), dtype, seed=1)
+    x = lstsq(name, a, b)[0]
+    a[1, :, 0], a[2, 0, 0] = a[1, :, 1], np.nan
+    a[3], b[3], a[4] = a[3] * 2.0**120, b[3] * 2.0**120, a[4] * 2.0**-100
+    y, _, rank = lstsq(name, a, b)
+    assert rank == [4, 3, 4, 4, 4] and np.isnan(y[2]).all()
+    np.testing.assert_array_equal([y[0], y[3], y[4] * 2.0**-100], x[[0, 3, 4]])
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), cases(toy=[(2, 40, 300)], gpu=[(2, 2, 70000), (1, 1100, 1150)])
+)
+def test_each_pivot_is_the_largest_of_its_block_in_a_large_matrix(name, shape, dtype):
+    r, order = pivoted(name, gaussian(shape, dtype), "r")
+    tails = np.sqrt(np.cumsum(np.abs(widen(r[:, ::-1])) ** 2, axis=1))[:, ::-1]
+    assert (np.sort(order) == np.arange(shape[-1])).all()
+    assert (tails.max(axis=-1) <= np.abs(np.linalg.diagonal(r)) * (1 + 1e-4)).all()

@@ -139,3 +139,20 @@ def test_a_filter_that_starts_from_zero_has_exact_gradients(lib):
 
     u = gaussian((4, 3), "complex128")
     assert_close(lib.to_numpy(lib.reverse(information)(lib.asarray(u))), 2 * u)
+
+
+@pytest.mark.parametrize("mode", ["reduced", "complete", "r"])
+@pytest.mark.libraries(*TORCH)
+def test_many_plain_tensors_equal_separate_calls(lib, mode):
+    shapes = [(5, 3), (2, 7), (3, 0), (6, 3), (8, 8), (2, 4, 4), (5, 3), (4, 1)]
+    arrays = [gaussian(shape, "complex128", seed) for seed, shape in enumerate(shapes)]
+    arrays[3][0, 0] = np.nan
+    xs = [lib.asarray(a) for a in arrays]
+    xs[0], xs[1] = lib.asarray(arrays[0].T.copy()).T, lib.asarray(arrays[1].conj()).conj()
+    for a, found in zip(arrays, diffqr.qr_many(xs, mode=mode), strict=True):
+        expected = np.linalg.qr(a, mode)
+        pairs = [(found, expected)] if mode == "r" else zip(found, expected, strict=True)
+        for factor, wanted in pairs:
+            assert factor.shape == wanted.shape
+            if not np.isnan(a).any():
+                assert_close(lib.to_numpy(factor), wanted)

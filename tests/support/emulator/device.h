@@ -22,12 +22,14 @@ void finish_products();
 #define DIFFQR_ENTRY(name, Kernel)                                                     \
   extern "C" __attribute__((visibility("default"))) void name(const void* arguments,   \
                                                               const void* grid, int) { \
+    const auto condition = static_cast<const int* const*>(arguments);                  \
+    if (*condition && !**condition) return;                                            \
     emulator::launch(                                                                  \
         [](const void* args, void* shared) {                                           \
           Kernel::run(*static_cast<const Kernel::Args*>(args),                         \
                       *static_cast<Kernel::Shared*>(shared));                          \
         },                                                                             \
-        arguments, *static_cast<const emulator::Grid*>(grid));                         \
+        condition + 1, *static_cast<const emulator::Grid*>(grid));                     \
   }
 
 #ifndef EMULATOR_RUNTIME  // which has the standard library's
@@ -103,6 +105,7 @@ void store_visibly(Word* to, Word x) {
   *to = x;
 }
 inline unsigned take_ticket(unsigned* counter) { return (*counter)++; }
+inline void fence() {}
 
 struct alignas(16) Letter {
   unsigned x, y, stamp;

@@ -26,9 +26,6 @@ def _find_order(program: Program, x: View, order: View) -> None:
         x = r
     if pivoted.try_order(program, x, order):
         return
-    work, sizes = program.scratch(n, x.rows).T, program.scratch(1, n)
-    norms = column_tasks.normalise(program, work, x, order)
-    for j in range(x.rows):
-        if j:
-            column_tasks.deflate(program, work, norms, order, sizes, j - 1)
-        column_tasks.choose_pivot(program, sizes if j else norms, order, j)
+    unit, norms = program.scratch(n, x.rows).T, program.scratch(1, n)
+    column_tasks.normalise(program, unit, x, norms)
+    pivoted.order_in_steps(program, unit, norms, order)

@@ -9,7 +9,7 @@ With G = Q^H Qbar, M = Rbar R^H - G and N = low(M^H - M), the projector in the r
 from diffqr.core.cuda import maps
 from diffqr.core.cuda.blas import gemm
 from diffqr.core.cuda.blas.triangular import solve_right
-from diffqr.core.cuda.qr.steps import pullback
+from diffqr.core.cuda.qr.steps import rules
 from diffqr.core.runtime._program import Program
 from diffqr.core.runtime._view import View
 
@@ -30,7 +30,7 @@ def qr_pullback(
     if not q_bar and not r_bar:
         return maps.copy(program, x_bar, None)
     tolerances = float(rtol), float(cutoff)
-    if pullback.try_launch(program, q, r, q_bar, r_bar, x_bar, tolerances):
+    if rules.try_launch(program, "Pullback", q, r, (q_bar, r_bar, x_bar), tolerances):
         return
     p, n = r.rows, r.columns
     k = min(p, n)

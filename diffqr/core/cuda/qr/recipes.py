@@ -1,10 +1,11 @@
 """The recipes of QR and its relatives."""
 
+from functools import partial
+
 from diffqr.core.cuda.blas import recipes as blas
-from diffqr.core.cuda.qr import factor, pivoted, pullback, reflectors, solvers, stacked
-from diffqr.core.cuda.qr.steps import add_rows, column_tasks, householder, least_squares
+from diffqr.core.cuda.qr import factor, pivoted, pullback, pushforward, reflectors, solvers, stacked
+from diffqr.core.cuda.qr.steps import add_rows, column_tasks, householder, least_squares, rules
 from diffqr.core.cuda.qr.steps import pivoted as pivoted_step
-from diffqr.core.cuda.qr.steps import pullback as pullback_step
 from diffqr.core.runtime._recipe import Recipe
 
 KERNELS = *blas.KERNELS, householder.kernels
@@ -14,8 +15,12 @@ APPLY_Q = Recipe(reflectors.apply_q, KERNELS)
 GEQRF = Recipe(factor.geqrf, KERNELS)
 HOUSEHOLDER_PRODUCT = Recipe(reflectors.householder_product, KERNELS)
 LSTSQ = Recipe(solvers.lstsq, (*_PIVOTING, least_squares.kernels))
+LSTSQ_PULLBACK = Recipe(least_squares.pull_back, (least_squares.pullback_kernels,))
 PIVOTED = Recipe(pivoted.qr_pivoted, _PIVOTING)
-PULLBACK = Recipe(pullback.qr_pullback, (*blas.KERNELS, pullback_step.kernels))
+PULLBACK = Recipe(pullback.qr_pullback, (*blas.KERNELS, partial(rules.kernels, "Pullback")))
+PUSHFORWARD = Recipe(
+    pushforward.qr_pushforward, (*blas.KERNELS, partial(rules.kernels, "Pushforward"))
+)
 QL = Recipe(factor.ql, KERNELS)
 QR = Recipe(factor.qr, KERNELS)
 STACKED = Recipe(stacked.qr_stacked, (*KERNELS, add_rows.kernels))

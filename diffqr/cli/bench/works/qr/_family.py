@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
+from array_api_compat import array_namespace
 
 import diffqr
 from diffqr.cli._frameworks import Framework, Function, to_numpy
@@ -34,9 +36,16 @@ class Work(NamedTuple):
     """From the result and the arguments, two host arrays that should be equal."""
     peer: Caller | None = None
     """Each framework's own way. With none, the rival is `diffqr.qr` of the stacked arguments."""
+    rival: Function | None = None
+    """Another function of diffqr, in place of that `qr`."""
+    must_ms: float | None = None
+    """The longest call on an H100, through torch."""
+    through: Caller | None = None
+    """`ours` as each framework runs it, if they differ."""
 
 
-def _host(*arrays: Any) -> list[Any]:
+def sample(*arrays: Any) -> list[Any]:
+    """The last matrices of each, on the host and in double precision."""
     return [to_numpy(x[-_SAMPLE:]).astype(np.float64) for x in arrays]
 
 
@@ -44,9 +53,57 @@ def _system(random: Random, batch: int, m: int, n: int) -> Sequence[Any]:
     return random(batch, m, n), random(batch, m, 1)
 
 
+def checked(found: Any, expected: Any, dtype: str) -> float:
+    """The error in units of eps, which must be small."""
+    error = float(np.abs(found - expected).max() / np.abs(expected).max() / np.finfo(dtype).eps)
+    if not error <= _LIMIT:
+        raise WrongResult(f"{error:.3g} eps from the host's result (limit {_LIMIT:.0f})")
+    return error
+
+
+def compare_fits(x: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
+    x, a, b = sample(x, *arguments)
+    q, r = np.linalg.qr(a if (tall := a.shape[-2] >= a.shape[-1]) else a.mT)
+    return x, np.linalg.solve(r, q.mT @ b) if tall else q @ np.linalg.solve(r.mT, b)
+
+
+def _compare_gradients(bars: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
+    a_bar, b_bar, a, b, x_bar = sample(*bars, *arguments)
+    g = np.linalg.pinv(a)
+    x, f = g @ b, g.mT @ x_bar
+    expected = (b - a @ x) @ (g @ f).mT - f @ x.mT + g.mT @ x @ (x_bar - a.mT @ f).mT
+    return np.concatenate([a_bar, b_bar], axis=-1), np.concatenate([expected, f], axis=-1)
+
+
 def _compare_solutions(x: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
-    x, a, b = _host(x, *arguments)
-    return x, np.linalg.pinv(a) @ b
+    x, t, b = sample(x, *arguments)
+    return x, scipy.linalg.solve_triangular(t, b)
+
+
+def _dominant(random: Random, batch: int, m: int, n: int) -> Any:
+    """Matrices whose leading columns are well conditioned."""
+    x = random(batch, m, n)
+    return x + 4 * m**0.5 * array_namespace(x).eye(m, n, dtype=x.dtype, device=x.device)
+
+
+def _large_triangles(random: Random, batch: int, n: int, sides: int) -> Sequence[Any]:
+    t = _dominant(random, batch, n, n)
+    return array_namespace(t).triu(t), random(batch, n, sides)
+
+
+def _factors(random: Random, batch: int, m: int, n: int) -> Sequence[Any]:
+    q, r = diffqr.qr(_dominant(random, batch, m, n))
+    return q, r, random(batch, m, n), random(*q.shape), random(*r.shape)
+
+
+def _compare_tangents(tangents: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
+    dq, dr, q, r, dx = sample(*tangents, *arguments[:3])
+    return dq @ r + q @ np.triu(dr), dx
+
+
+def _compare_products(product: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
+    product, a, b = sample(product, *arguments)
+    return product, a @ b
 
 
 def _own_lstsq(peer: Framework) -> Function | None:
@@ -54,19 +111,20 @@ def _own_lstsq(peer: Framework) -> Function | None:
     return peer.xp.linalg.lstsq if peer.name == "torch" else None
 
 
-def _compare_pivoted(result: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
-    q, r, order, x = _host(*result, *arguments)
-    if (np.diff(np.abs(np.linalg.diagonal(r))) > 1e-5).any():
+def compare_pivoted(result: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
+    q, r, order, x = sample(*result, *arguments)
+    pivots = np.abs(np.linalg.diagonal(r))
+    if (np.diff(pivots) > 2e-6 * pivots[:, :1]).any():
         raise WrongResult("the pivots do not fall")
     return q @ r, np.take_along_axis(x, order.astype(int)[:, None], axis=-1)
 
 
-def _mixed(random: Random, count: int, least: int, most: int) -> Sequence[Any]:
+def mixed(random: Random, count: int, least: int, most: int) -> Sequence[Any]:
     shapes = np.random.default_rng(0).integers(least, most + 1, (count, 2))
     return [random(*shape) for shape in shapes.tolist()]
 
 
-def _compare_many(results: Any, xs: Sequence[Any]) -> tuple[Any, Any]:
+def compare_many(results: Any, xs: Sequence[Any]) -> tuple[Any, Any]:
     products = [(to_numpy(q) @ to_numpy(r)).ravel() for q, r in results]
     return np.concatenate(products), np.concatenate([to_numpy(x).ravel() for x in xs])
 
@@ -76,7 +134,7 @@ def _triangles(random: Random, batch: int, n: int, rows: int) -> Sequence[Any]:
 
 
 def _compare_grams(new: Any, arguments: Sequence[Any]) -> tuple[Any, Any]:
-    new, r, u = _host(new, *arguments)
+    new, r, u = sample(new, *arguments)
     return np.triu(new).mT @ new, r.mT @ r + u.mT @ u
 
 
@@ -90,32 +148,62 @@ def _own_substitution(peer: Framework) -> Function:
     return solve_triangular
 
 
-def _lstsq(name: str, must: float, **options: Any) -> Work:
+def _lstsq(name: str, must: float, sizes: tuple[int, ...] = (4096, 64, 16), **options: Any) -> Work:
     def ours(a: Any, b: Any) -> Any:
         return diffqr.lstsq(a, b, **options).solution
 
-    return Work(name, (4096, 64, 16), must, _system, ours, _compare_solutions, _own_lstsq)
+    return Work(name, sizes, must, _system, ours, compare_fits, _own_lstsq)
+
+
+def _pivoted(sizes: tuple[int, ...], must: float) -> Work:
+    def draw(random: Random, *shape: int) -> Sequence[Any]:
+        return [random(*shape)]
+
+    return Work("qr_pivoted", sizes, must, draw, diffqr.qr_pivoted, compare_pivoted)
+
+
+def _pushforward(*sizes: int) -> Work:
+    return Work(
+        "qr_pushforward",
+        sizes,
+        1 / 1.5,
+        _factors,
+        lambda q, r, dx, *_: diffqr.qr_pushforward(q, r, dx),
+        _compare_tangents,
+        rival=lambda q, r, _, *bars: diffqr.qr_pullback(q, r, *bars),
+    )
+
+
+def _substitution(sizes: tuple[int, ...], must: float, draw: Callable[..., Any]) -> Work:
+    ours = functools.partial(diffqr.solve_triangular, upper=True)
+    return Work("solve_triangular", sizes, must, draw, ours, _compare_solutions, _own_substitution)
+
+
+def _product(batch: int, n: int, must: float = 1 / 1.3) -> Work:
+    return Work(
+        "matmul",
+        (batch, n, n),
+        must,
+        lambda random, batch, m, k: [random(batch, m, k), random(batch, k, m)],
+        diffqr.matmul,
+        _compare_products,
+        lambda peer: peer.xp.matmul if peer.name == "torch" else None,
+    )
 
 
 WORKS = (
     _lstsq("lstsq", 1),
     _lstsq("lstsq, full rank", 3, assume_full_rank=True),
-    Work(
-        "qr_pivoted",
-        (4096, 32, 32),
-        1 / 3,
-        lambda random, *sizes: [random(*sizes)],
-        diffqr.qr_pivoted,
-        _compare_pivoted,
-    ),
+    _pivoted((4096, 32, 32), 1 / 3),
     Work(
         "qr_many",
         (500, 4, 96),
         5,
-        _mixed,
+        mixed,
         lambda *xs: diffqr.qr_many(xs),
-        _compare_many,
+        compare_many,
         lambda peer: lambda *xs: [peer.xp.linalg.qr(x) for x in xs],
+        must_ms=3,
     ),
     Work(
         "qr_insert",
@@ -125,37 +213,53 @@ WORKS = (
         lambda r, u: diffqr.qr_insert(None, r, u, 0).R,
         _compare_grams,
     ),
+    _substitution((16384, 16, 16), 2, _triangles),
+    *(_pushforward(batch, n, n) for batch, n in ((1, 16), (4096, 32), (64, 512))),
     Work(
-        "solve_triangular",
-        (16384, 16, 16),
-        2,
-        _triangles,
-        functools.partial(diffqr.solve_triangular, upper=True),
-        _compare_solutions,
-        _own_substitution,
+        "lstsq, gradient",
+        (4096, 64, 16),
+        0,
+        lambda random, batch, m, n: [
+            _dominant(random, batch, m, n),
+            random(batch, m, 1),
+            random(batch, n, 1),
+        ],
+        diffqr.lstsq,
+        _compare_gradients,
+        rival=lambda a, b, _: diffqr.lstsq(a, b),
+        must_ms=0.6,
+        through=lambda framework: framework.with_gradient(diffqr.lstsq, (0, 1), 0),
     ),
+    *(_lstsq("lstsq", 1 / 1.1, sizes) for sizes in ((1, 4096, 1024), (1, 512, 2048))),
+    *(_pivoted(sizes, 1 / 4) for sizes in ((16, 1024, 256), (1, 4096, 1024), (1, 512, 2048))),
+    *(_substitution((1, n, 4), 1 / 1.1, _large_triangles) for n in (1024, 4096)),
+    *(_product(batch, n) for batch, n in ((1, 16), (4096, 32), (256, 128))),
+    _product(65536, 4, must=1),
 )
 
 
 def _measure(harness: Harness, work: Work) -> Row:
     device = harness.device
     arguments = work.draw(lambda *shape: device.random(shape, "float32"), *work.sizes)
-    found, expected = work.compare(work.ours(*arguments), arguments)
-    error = float(np.abs(found - expected).max() / np.abs(expected).max()) * 2**23
-    if not error <= _LIMIT:
-        raise WrongResult(f"{error:.3g} eps from the host's result (limit {_LIMIT:.0f})")
+    through = work.through or (lambda _: work.ours)
+    ours = through(device)
+    error = checked(*work.compare(ours(*arguments), arguments), "float32")
     if work.peer is None:
-        # New rows join R alone, so their rival forms no Q either.
-        mode = "r" if len(arguments) > 1 else "reduced"
-        stack = device.xp.concatenate(arguments, axis=1)
-        call_ms = device.call_ms(work.ours, arguments)
-        qr_ms = device.call_ms(functools.partial(diffqr.qr, mode=mode), [stack])
+        rival, given = work.rival, arguments
+        if rival is None:
+            # New rows join R alone, so their rival forms no Q either.
+            rival = functools.partial(diffqr.qr, mode="r" if len(arguments) > 1 else "reduced")
+            given = [device.xp.concatenate(arguments, axis=1)]
+        call_ms, qr_ms = device.call_ms(ours, arguments), device.call_ms(rival, given)
         row: Row = {"call_ms": call_ms, "qr_ms": qr_ms, "speedup": qr_ms / call_ms}
     else:
-        row = harness.race(lambda _: work.ours, work.peer, arguments, harness.peers)
+        row = harness.race(through, work.peer, arguments, harness.peers)
+    if work.must_ms:
+        row["must_ms"] = float(work.must_ms)
     if "speedup" in row:
         gain = row.pop("speedup")
-        row |= {"gain": gain, "must": float(work.must), "verdict": verdict(gain >= work.must)}
+        met = gain >= work.must and row["call_ms"] <= (work.must_ms or np.inf)
+        row |= {"gain": gain, "must": float(work.must), "verdict": verdict(met)}
     return {"error_eps": error, **row}
 
 

@@ -10,7 +10,7 @@ from diffqr.core.runtime._view import View
 
 _WARPS = 4
 _PIECE = 2048  # rows of a long column for one warp
-_TASKS = ("ChoosePivot", "Constraints", "Deflate", "Normalise", "Permute", "Rank", "Squares")
+_TASKS = ("Constraints", "Judge", "Normalise", "Permute", "Rank", "Settle", "Squares")
 
 
 def _kernel(dtype: str, task: str) -> Kernel:
@@ -27,19 +27,9 @@ def _launch(program: Program, task: str, n: int, length: int, *arguments: Argume
         program.launch(kernel, ceil_div(count, _WARPS), count, n, length, *arguments)
 
 
-def normalise(program: Program, out: View, a: View, order: View | None = None) -> View:
-    """Write the unit columns of `a`, and 0, 1, ... to `order`. Returns the row of their norms."""
-    norms = program.scratch(1, a.columns)
-    _launch(program, "Normalise", a.columns, a.rows, a, out, norms, order)
-    return norms
-
-
-def choose_pivot(program: Program, sizes: View, order: View, step: int) -> None:
-    _launch(program, "ChoosePivot", 1, order.columns, sizes, order, step)
-
-
-def deflate(program: Program, a: View, norms: View, order: View, sizes: View, step: int) -> None:
-    _launch(program, "Deflate", a.columns - step - 1, a.rows, a, norms, order, sizes, step)
+def normalise(program: Program, out: View | None, a: View, norms: View) -> None:
+    """Write the row of the norms of the columns of `a`, and if they are wanted its unit columns."""
+    _launch(program, "Normalise", a.columns, a.rows, a, out, norms)
 
 
 def permute(program: Program, out: View, a: View, order: View, *, inverse: bool = False) -> None:
@@ -82,3 +72,17 @@ def constraints(
     program: Program, s: View, inverse: View, norms: View, order: View, noise: float
 ) -> None:
     _launch(program, "Constraints", s.columns, s.rows, s, inverse, norms, order, float(noise))
+
+
+def judge(
+    program: Program, rows: tuple[View, View, View], plain: View, doubt: View, *limits: float
+) -> None:
+    """`rows` are the inverted pivots, the lengths and the norms; `limits` the bound and spread."""
+    full_rank(program, doubt, 0)
+    _launch(program, "Judge", 1, rows[0].columns, *rows, plain, doubt, rows[2].columns, *limits)
+
+
+def settle(
+    program: Program, x: View, rank: View, plain: View, y: View, norms: View | None, k: int
+) -> None:
+    _launch(program, "Settle", x.columns, x.rows, y, norms, x, plain, rank, k)

@@ -1,9 +1,10 @@
-"""Column pivoting on chip. The kernels have the layouts of plain QR's, within one block."""
+"""Column pivoting. The kernels on chip have the layouts of plain QR's, within one block."""
 
 from collections.abc import Iterator
 
+from diffqr.core.cuda import maps
 from diffqr.core.cuda.qr.steps import householder
-from diffqr.core.runtime._kernel import ITEM_SIZE, Kernel
+from diffqr.core.runtime._kernel import ITEM_SIZE, Kernel, instance
 from diffqr.core.runtime._program import Program, ceil_div, power_of_two
 from diffqr.core.runtime._target import Limits
 from diffqr.core.runtime._view import View
@@ -14,6 +15,12 @@ _TEMPLATES = {
     "Pivoted": ("qr/pivoted.cuh", 128, 64, 2**15),
     "PivotOrder": ("qr/pivot_order.cuh", 192, 192, 2**18),
 }
+# Of PivotSteps.
+_THREADS, _OFFER_BYTES, _COUNTER_BYTES = 256, 16, 128
+_MOST_TASKS = 256  # for one matrix; each reads the offers of all
+_WAVE_BYTES = 2**24  # of the matrices of one launch, which then stay in the L2
+_BLOCKS = 2  # for each multiprocessor
+_HELD, _HELD_BYTES = 32, 256  # the most of a column that a lane keeps in registers
 
 
 def _choose(template: str, limits: Limits, dtype: str, m: int, n: int) -> Kernel | None:
@@ -26,7 +33,13 @@ def _choose(template: str, limits: Limits, dtype: str, m: int, n: int) -> Kernel
     return plain._replace(header=header, name=plain.name.replace("Householder", template))
 
 
+def _steps_kernel(dtype: str) -> Kernel:
+    shared = (_THREADS // 32 + 1) * _OFFER_BYTES
+    return Kernel("qr/pivot_steps.cuh", instance("PivotSteps", dtype), _THREADS, shared)
+
+
 def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
+    yield _steps_kernel(dtype)
     for template, (_, rows, columns, _) in _TEMPLATES.items():
         for m in range(8, rows + 1, 8):
             for n in range(8, columns + 1, 8):
@@ -53,3 +66,24 @@ def try_order(program: Program, a: View, order: View) -> bool:
     if kernel := _choose("PivotOrder", program.limits, program.dtype, a.rows, a.columns):
         program.launch(kernel, ceil_div(count, kernel.teams), a, order, count, a.rows, a.columns)
     return kernel is not None
+
+
+def order_in_steps(program: Program, unit: View, norms: View, order: View) -> None:
+    """Write the order of a matrix that is not tall, from its `unit` columns; they are lost."""
+    if order.empty:
+        return
+    m, n, size = unit.rows, unit.columns, program.item_size
+    lanes = min(32, power_of_two(ceil_div(m, min(_HELD, _HELD_BYTES // size))))
+    tasks = min(ceil_div(n * lanes, _THREADS), _MOST_TASKS)
+    counters = program.scratch(1, _COUNTER_BYTES // size)
+    offers = program.scratch(1, 2 * tasks * _OFFER_BYTES // size)
+    views = unit, norms, counters, offers, order, program.scratch(1, n, "int32")
+    maps.copy(program, counters, None)
+    wave = max(1, _WAVE_BYTES // (max(m, 1) * n * size))
+    for first in range(0, program.batch, wave):
+        count = min(wave, program.batch - first)
+        blocks = min(_BLOCKS * count * tasks, _BLOCKS * program.limits.multiprocessors)
+        sizes = count, tasks, m, n, lanes.bit_length() - 1
+        program.launch(
+            _steps_kernel(program.dtype), blocks, *(v.from_matrix(first) for v in views), *sizes
+        )

@@ -1,4 +1,4 @@
-"""The pullback in one kernel."""
+"""The pullback or the pushforward in one kernel. Their templates take the same layouts."""
 
 import itertools
 from collections.abc import Iterator
@@ -26,7 +26,9 @@ _SHARING_BLOCKS = 4  # for each multiprocessor
 _MOST_CHUNKS = 8  # that a team walks through while multiprocessors are idle
 
 
-def _choose(limits: Limits, dtype: str, size: int, tall: bool, share: bool) -> Kernel | None:
+def _choose(
+    rule: str, limits: Limits, dtype: str, size: int, tall: bool, share: bool
+) -> Kernel | None:
     item = ITEM_SIZE[dtype]
     team = _TEAMS[size][item // 8]
     if team is None or size * size * item > limits.tile_bytes:
@@ -41,31 +43,33 @@ def _choose(limits: Limits, dtype: str, size: int, tall: bool, share: bool) -> K
     registers = (4 if tall else 3) * size * size * item // 4 // (tr * tc) + 48
     resident = max(least, min(65536 // (threads * registers), limits.shared_bytes // shared, 24))
     sharers = teams if share else 1
-    name = instance("Pullback", dtype, size, tr, tc, threads, resident, sharers, tall)
-    return Kernel("qr/pullback.cuh", name, threads, shared, teams=teams)
+    name = instance(rule, dtype, size, tr, tc, threads, resident, sharers, tall)
+    return Kernel(f"qr/{rule.lower()}.cuh", name, threads, shared, teams=teams)
 
 
-def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
+def kernels(rule: str, limits: Limits, dtype: str) -> Iterator[Kernel]:
     forms = (False, False), (True, False), (True, True)
     for size, form in itertools.product(_TEAMS, forms):
-        if kernel := _choose(limits, dtype, size, *form):
+        if kernel := _choose(rule, limits, dtype, size, *form):
             yield kernel
 
 
 def try_launch(
     program: Program,
+    rule: str,
     q: View,
     r: View,
-    q_bar: View | None,
-    r_bar: View | None,
-    x_bar: View,
+    others: tuple[View | None, ...],
     tolerances: tuple[float, float],
 ) -> bool:
-    """Add the step, unless the problem does not suit the kernel. `tolerances` are rtol, cutoff."""
+    """Add the step, unless the problem does not suit the kernel.
+
+    `others` are the remaining operands of the op, and `tolerances` are rtol and cutoff.
+    """
     limits, batch = program.limits, program.batch
     m, p, n = q.rows, q.columns, r.columns
     size = next((size for size in _TEAMS if size >= p), None)
-    kernel = size and _choose(limits, program.dtype, size, m > p, False)
+    kernel = size and _choose(rule, limits, program.dtype, size, m > p, False)
     if not size or not kernel:
         return False
     chunks = ceil_div(m, size)
@@ -73,17 +77,16 @@ def try_launch(
     if scarce and ceil_div(n, size) > 4 * _MOST_CHUNKS:
         return False
     sharers, pieces, gram = 1, 1, None
-    if scarce and chunks > 2 and (shared := _choose(limits, program.dtype, size, True, True)):
+    if scarce and chunks > 2 and (shared := _choose(rule, limits, program.dtype, size, True, True)):
         kernel, sharers = shared, shared.teams
     if scarce and chunks > sharers * (_MOST_CHUNKS if size <= 32 else 2):
         most = ceil_div(_SHARING_BLOCKS * limits.multiprocessors, batch)
         pieces = min(ceil_div(chunks, sharers), most)
     if pieces > 1 and size > 96:  # the tensor cores are faster then
         return False
-    if pieces > 1 and q_bar:
+    if pieces > 1 and others[0]:
         gram = program.scratch(p, p)
-        gemm.multiply(program, gram, q.H, q_bar)
+        gemm.multiply(program, gram, q.H, others[0])
     blocks = ceil_div(batch * sharers, kernel.teams) * pieces
-    views = q, r, q_bar, r_bar, gram, x_bar
-    program.launch(kernel, blocks, *views, batch, pieces, m, p, n, *tolerances)
+    program.launch(kernel, blocks, q, r, gram, batch, pieces, m, p, n, *tolerances, *others)
     return True

@@ -1,0 +1,39 @@
+// D = A B for matrices far smaller than a tile of the tensor cores, by plain arithmetic.
+//
+// In    a  (m, k), b  (k, n). Any strides
+// Out   d  (m, n)
+// A thread makes `rows` entries of one column, and the L1 serves what its neighbours read too.
+#pragma once
+#include "../common/view.cuh"
+
+template <typename T>
+struct SmallProduct {
+  static constexpr int threads = 256, min_blocks = 1, rows = 4;
+  struct Args {
+    View<T> a, b, d;
+    Index count, m, k, n;
+    Index column_shift, shift;  // a band of rows has 2^column_shift threads, and a matrix 2^shift
+  };
+  struct Shared {};
+
+  MEMBER void run(const Args& args, Shared&) {
+    const Index matrix = (Index(block_index()) * threads + thread_index()) >> args.shift;
+    const int member = thread_index() & ((1 << args.shift) - 1);
+    const int i = (member >> args.column_shift) * rows;
+    const int j = member & ((1 << args.column_shift) - 1), height = args.m - i;
+    if (matrix >= args.count || j >= args.n) return;
+    const View<T> a = args.a.matrix(matrix).from(i, 0), b = args.b.matrix(matrix);
+    T sum[rows] = {};
+#pragma unroll 4
+    for (int l = 0; l < args.k; ++l) {
+      const T right = b.read(l, j);
+#pragma unroll
+      for (int e = 0; e < rows; ++e) {
+        sum[e] = multiply_add(a.read_where(e < height, e, l), right, sum[e]);
+      }
+    }
+#pragma unroll
+    for (int e = 0; e < rows; ++e)
+      write_if(e < height, &args.d.matrix(matrix).at(i + e, j), sum[e]);
+  }
+};
