@@ -18,6 +18,7 @@ SIZES = cases(
     gpu=[(2,), (4,), (6,), (8,), (13,), (32,), (61,), (129,), (290,)],
     sm_86=[(200,)],
 )
+CONSUMER = HOPPER._replace(shared_bytes=99 * 1024, cluster=1, warpgroups=False)
 FEW = "dense", "identical rows", "glued"
 
 
@@ -172,7 +173,9 @@ def test_the_pullback_is_the_adjoint_of_the_tangents(name, shape, dtype):
             ).all()
 
 
-@pytest.mark.parametrize("limits", [HOPPER, HOPPER._replace(shared_bytes=99 * 1024, cluster=1)])
+@pytest.mark.parametrize(
+    "limits", [HOPPER, HOPPER._replace(shared_bytes=99 * 1024, warpgroups=False)]
+)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_plans_keep_to_their_kernels_and_workspace(dtype, limits):
     listed = core.every_kernel([recipes.EIGH], limits, dtype)
@@ -183,3 +186,11 @@ def test_plans_keep_to_their_kernels_and_workspace(dtype, limits):
         program = cuda_program(limits, "eigh", dtype, [x, x, w], upper=False)
         assert {step.kernel for step in program.steps} - {None} <= set(listed)
         assert program.workspace <= 3 * batch * n * n * np.dtype(dtype).itemsize + 2**26
+
+
+def test_a_matrix_that_is_far_larger_than_the_chip_is_left_to_the_library():
+    suited = [recipes.EIGH.suits(HOPPER, "float32", [(n, n)], upper=False) for n in (4096, 8192)]
+    assert suited == [True, False]
+    x, w = core.Layout.dense((1, 9000, 9000)), core.Layout.dense((1, 9000))
+    with pytest.raises(ValueError, match="9000 rows are too many"):
+        cuda_program(toy_limits("float32"), "eigvalsh", "float32", [x, w], upper=False)

@@ -9,6 +9,8 @@ from diffqr.core.runtime._recipe import Recipe
 _REDUCING = decompose.jacobi_kernels, reduction.kernels
 _VECTORS = tridiagonal.vector_kernels, decompose.finish_kernels
 
-EIGH = Recipe(decompose.eigh, (*_REDUCING, *_VECTORS, *qr.KERNELS))
-EIGVALSH = Recipe(decompose.eigvalsh, (*_REDUCING, tridiagonal.value_kernels, maps.kernels))
+EIGH = Recipe(decompose.eigh, (*_REDUCING, *_VECTORS, *qr.KERNELS), reduction.suits)
+EIGVALSH = Recipe(
+    decompose.eigvalsh, (*_REDUCING, tridiagonal.value_kernels, maps.kernels), reduction.suits
+)
 PULLBACK = Recipe(pullback.eigh_pullback, (*blas.KERNELS, pullback.kernels))

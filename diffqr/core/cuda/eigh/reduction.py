@@ -4,7 +4,7 @@ Each stage holds what is left of the matrix on as few multiprocessors as suits i
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from diffqr.core.cuda import maps
@@ -18,6 +18,7 @@ _GROUP = 4  # rows that a thread skips together
 _SCALARS = 512  # bytes of shared memory for sums and pivots
 _LEAST_STAGE = 32  # steps that pay for moving the matrix
 _STAGES = 8  # a stage takes this share of the rows that are left
+_MOST_BYTES = 2**20  # of a matrix for each multiprocessor, of which a third stays on chip
 
 
 class _Block(NamedTuple):
@@ -75,6 +76,11 @@ def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
     yield _largest_kernel(dtype)
     yield from (_kernel(limits, dtype, block) for block in (*_SMALL, _LARGE))
     yield _kernel(limits, dtype, _LARGE, apart=True)
+
+
+def suits(limits: Limits, dtype: str, shapes: Sequence[tuple[int, ...]], **_: object) -> bool:
+    """What is not on chip costs four times the traffic of a library's blocked reduction."""
+    return shapes[0][-1] ** 2 * ITEM_SIZE[dtype] <= _MOST_BYTES * limits.multiprocessors
 
 
 def _entries(m: int, slices: int, width: int) -> int:
