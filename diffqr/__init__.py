@@ -1,4 +1,4 @@
-"""Fast, differentiable QR for torch, CuPy, JAX and NumPy."""
+"""Fast, differentiable linear algebra for torch, CuPy, JAX and NumPy."""
 
 import pkgutil
 import sys
