@@ -136,7 +136,7 @@ class Derivative:
         return axes[op.saved_places[0]], *given
 
 
-Step = Value | Derivative
+Bound = Value | Derivative
 
 
 def _conj(arrays: Sequence[Array]) -> Arrays:
@@ -148,16 +148,16 @@ def _nonzero(vectors: Sequence[Any]) -> Mask:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(step: Step) -> Callable[..., Arrays]:
+def _compiled(step: Bound) -> Callable[..., Arrays]:
     return jax.jit(step.bind)
 
 
-def _evaluate(*operands: Array, step: Step) -> Arrays:
+def _evaluate(*operands: Array, step: Bound) -> Arrays:
     with jax.disable_jit(False):
         return _compiled(step)(*operands)
 
 
-def _abstract(*avals: Any, step: Step) -> list[Any]:
+def _abstract(*avals: Any, step: Bound) -> list[Any]:
     """The results are split as the first operand is: along the batch, and axes of one letter."""
     first, (own, *others) = avals[0], step.axes()
     spec, rank = first.sharding.spec, first.ndim - len(own)
@@ -176,7 +176,7 @@ def _abstract(*avals: Any, step: Step) -> list[Any]:
     ]
 
 
-def _batch(operands: Arrays, axes: Sequence[int | None], *, step: Step) -> Any:
+def _batch(operands: Arrays, axes: Sequence[int | None], *, step: Bound) -> Any:
     pairs = list(zip(operands, axes, strict=True))
     mapped, axis = next((jax.typeof(x), axis) for x, axis in pairs if axis is not None)
     size, split = mapped.shape[axis], mapped.sharding.spec[axis]
@@ -207,7 +207,7 @@ def _batch(operands: Arrays, axes: Sequence[int | None], *, step: Step) -> Any:
     return with_mapped_axes(outputs, size)
 
 
-def _over_parts(step: Step, function: Callable[..., Arrays], *operands: Array) -> Arrays:
+def _over_parts(step: Bound, function: Callable[..., Arrays], *operands: Array) -> Arrays:
     """Run `function` on each device's part of a batch axis that vmap has added and split."""
     avals = [jax.typeof(x) for x in operands]
     if not _is_split(step, avals[0]):
@@ -222,11 +222,11 @@ def _over_parts(step: Step, function: Callable[..., Arrays], *operands: Array) -
     return jax.shard_map(function, in_specs=specs, out_specs=results, axis_names=names)(*operands)
 
 
-def _is_split(step: Step, aval: Any) -> bool:
+def _is_split(step: Bound, aval: Any) -> bool:
     return any(aval.sharding.spec) and not step.value.splits_rows
 
 
-def _lower(ctx: Any, *operands: Any, step: Step, function: Any = None) -> Any:
+def _lower(ctx: Any, *operands: Any, step: Bound, function: Any = None) -> Any:
     function = functools.partial(_over_parts, step, function or step.formula)
     return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
@@ -252,7 +252,7 @@ def _lower_value(platform: str, ctx: Any, *operands: Any, step: Value) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _formula_jvp(step: Step, varied: Mask, operands: Arrays, tangents: Arrays) -> Arrays:
+def _formula_jvp(step: Bound, varied: Mask, operands: Arrays, tangents: Arrays) -> Arrays:
     def restricted(*values: Array) -> Arrays:
         outputs = _over_parts(step, step.formula, *merge(varied, values, operands))
         return pick(step.differentiable, outputs)
@@ -264,7 +264,7 @@ def _zeros(outputs: Arrays) -> list[Any]:
     return [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
 
 
-def _jvp_by_formula(operands: Arrays, tangents: Arrays, *, step: Step) -> Any:
+def _jvp_by_formula(operands: Arrays, tangents: Arrays, *, step: Bound) -> Any:
     outputs, varied = step.bind(*operands), _nonzero(tangents)
     results = _formula_jvp(step, varied, operands, pick(varied, tangents))
     return outputs, merge(step.differentiable, results, _zeros(outputs))

@@ -1,7 +1,7 @@
 """Ops under autograd, forward mode and torch.func.
 
-The same autograd.Functions serve every op, by way of a `Step`. An operator's registered autograd
-formula would not do alone, since forward mode takes its tangents for zero.
+The same autograd.Functions serve every op, by way of a `Differentiable`. An operator's registered
+autograd formula would not do alone, since forward mode takes its tangents for zero.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from diffqr.ops import Arrays, Op, Options, Scope, apply_sharing, pull_back
 Axes = Sequence[int | None]
 
 
-class Step(ABC):
+class Differentiable(ABC):
     """A function of tensors that share their batch axes, with its first derivatives."""
 
     __slots__ = ()
@@ -79,7 +79,7 @@ def _as_formula(
     return formula.apply((*saved, *tangents))
 
 
-class Formula(Step):
+class Formula(Differentiable):
     """Differentiable code with floating results, which torch differentiates.
 
     If it `shares`, it has ops that gain from seeing which inputs lack an axis of vmap's.
@@ -129,7 +129,7 @@ class Formula(Step):
         return merge(wanted, pullback(filled))
 
 
-class OpStep(Step):
+class OpCall(Differentiable):
     """An op with its options and route. The caller's vectors, if any, are `lacking` those axes."""
 
     __slots__ = ("backend", "lacking", "op", "options", "route")
@@ -144,7 +144,7 @@ class OpStep(Step):
         self.lacking = lacking
 
     def apply(self, inputs: Arrays, *, record: bool = False) -> Arrays:
-        """As `Step.apply`, but unless `record` is set, plain constants skip the Function."""
+        """The outputs. Unless `record` is set, plain constants skip the Function."""
         op = self.op
         pairs = zip(inputs, op.inputs, strict=True)
         inputs = tuple([x.detach() if spec.constant and x is not None else x for x, spec in pairs])
@@ -213,12 +213,12 @@ class OpStep(Step):
     def _differentiable(self) -> list[bool]:
         return [spec.differentiable for spec in self.op.outputs]
 
-    def _stand_in(self) -> OpStep:
+    def _stand_in(self) -> OpCall:
         assert self.op.stand_in is not None
         op, options = self.op.stand_in(*self.options)
-        return OpStep(self.backend, op, options, self.route)
+        return OpCall(self.backend, op, options, self.route)
 
-    def _replay(self, inputs: Arrays) -> tuple[OpStep, Arrays]:
+    def _replay(self, inputs: Arrays) -> tuple[OpCall, Arrays]:
         """Run the stand-in late, for a derivative that the forward call could not foresee."""
         step = self._stand_in()
         return step, step.save(inputs, step.apply(inputs))
@@ -228,7 +228,7 @@ class OpStep(Step):
         return Formula(lambda *inputs: pick(mask, self.op.portable(scope, *inputs, *self.options)))
 
 
-def _remember(ctx: Any, step: Step, inputs: Arrays, outputs: Arrays) -> Arrays:
+def _remember(ctx: Any, step: Differentiable, inputs: Arrays, outputs: Arrays) -> Arrays:
     """Keep what the backward pass needs, and return the saved tensors."""
     ctx.step = step
     ctx.set_materialize_grads(False)
@@ -264,7 +264,7 @@ class _Function(torch.autograd.Function):
         return ctx.step.jvp(ctx.saved_tensors, tangents)
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], step: Step, *inputs: Tensor | None) -> Any:
+    def vmap(info: Any, axes: tuple[Any, ...], step: Differentiable, *inputs: Tensor | None) -> Any:
         outputs = step.vmap(inputs, axes[1:], info.batch_size)
         return with_mapped_axes(outputs, info.batch_size)
 
@@ -277,7 +277,7 @@ class _Done(torch.autograd.Function):
     """A step that has run, under autograd alone. Without setup_context, it costs half as much."""
 
     @staticmethod
-    def forward(ctx: Any, step: Step, outputs: Arrays, *inputs: Tensor | None) -> Arrays:
+    def forward(ctx: Any, step: Differentiable, outputs: Arrays, *inputs: Tensor | None) -> Arrays:
         _remember(ctx, step, inputs, outputs)
         return outputs
 
@@ -297,7 +297,7 @@ def register_derivative(backend: Backend, op: Op) -> None:
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         inputs, options, route = read_arguments(op, inputs)
         outputs = output if isinstance(output, tuple) else (output,)
-        _remember(ctx, OpStep(backend, op, options, route), inputs, outputs)
+        _remember(ctx, OpCall(backend, op, options, route), inputs, outputs)
 
     def backward(ctx: Any, *cotangents: Tensor | None) -> Arrays:
         needs = ctx.needs_input_grad

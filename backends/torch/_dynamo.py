@@ -3,7 +3,7 @@
 import torch
 
 from diffqr.backends._registry import BY_TYPE
-from diffqr.backends.torch._autograd import OpStep
+from diffqr.backends.torch._autograd import OpCall
 from diffqr.ops import OPS, Arrays, Options
 
 
@@ -11,4 +11,4 @@ from diffqr.ops import OPS, Arrays, Options
 def apply_in_graph(name: str, inputs: Arrays, options: Options, route: str) -> Arrays:
     """Run an op as one node of Dynamo's graph; the next stage traces through it."""
     # A graph may open a forward-mode level that Python is not told of, so take no short cut.
-    return OpStep(BY_TYPE[torch.Tensor], OPS[name], options, route).apply(inputs, record=True)
+    return OpCall(BY_TYPE[torch.Tensor], OPS[name], options, route).apply(inputs, record=True)

@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 from torch.func import debug_unwrap
+from torch.overrides import has_torch_function
 
 # Tracers, dispatch modes and torch.func each turn on a key of the dispatcher for their thread. An
 # operator without arguments tells whether any is on, and none of them sees it.
@@ -19,7 +20,12 @@ for _key in (
     "FuncTorchDynamicLayerFrontMode",
 ):
     _PROBE.impl("_is_watched", lambda: True, _key)
-is_watched = torch.ops.diffqr._is_watched.default
+_is_key_on = torch.ops.diffqr._is_watched.default
+
+
+def is_watched(inputs: tuple[Tensor | None, ...]) -> bool:
+    """Whether a tracer, a mode or a transform would see an operator that gets these inputs."""
+    return has_torch_function(inputs) or _is_key_on()  # a function mode would see the probe too
 
 
 def unwrap(x: Tensor, *, every_level: bool = False) -> Tensor:
@@ -27,9 +33,14 @@ def unwrap(x: Tensor, *, every_level: bool = False) -> Tensor:
     return debug_unwrap(x, recurse=every_level)
 
 
+def in_forward_mode() -> bool:
+    """Whether a level of forward mode is open. Asking each tensor takes ten times as long."""
+    return forward_ad._current_level >= 0
+
+
 def may_have_tangent(x: Tensor) -> bool:
     """False only if forward mode takes `x` for a constant."""
     try:
-        return unpack_dual(x).tangent is not None
+        return forward_ad.unpack_dual(x).tangent is not None
     except RuntimeError:  # the batched tensors of jacobian(vectorize=True) cannot be asked
         return True

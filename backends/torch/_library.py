@@ -9,15 +9,14 @@ import array_api_compat.torch
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import has_torch_function
 from torch.utils.dlpack import to_dlpack
 
 from diffqr import core
 from diffqr.backends._eager import EagerBackend
 from diffqr.backends._registry import CONTAINERS, register_backend
 from diffqr.backends.torch import _ragged
-from diffqr.backends.torch._autograd import OpStep, record, register_derivative
-from diffqr.backends.torch._internals import is_watched, may_have_tangent
+from diffqr.backends.torch._autograd import OpCall, record, register_derivative
+from diffqr.backends.torch._internals import in_forward_mode, is_watched, may_have_tangent
 from diffqr.backends.torch._operators import define_operator
 from diffqr.backends.torch._routines import ROUTINES
 from diffqr.ops import Arrays, Op, Options, Shape, lacking_axes, watch_ops
@@ -125,12 +124,12 @@ class TorchBackend(EagerBackend):
 
     def launch(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays | None:
         # The operator costs more than a small kernel. Ordinary tensors that nothing traces skip it.
-        if is_dynamo_compiling() or route == "never" or has_torch_function(inputs) or is_watched():
+        if is_dynamo_compiling() or route == "never" or is_watched(inputs):
             return None
-        varied = False
+        varied, dual = False, in_forward_mode()
         for x in inputs:
             if x is not None:
-                if type(x) not in _PLAIN or may_have_tangent(x):
+                if type(x) not in _PLAIN or (dual and may_have_tangent(x)):
                     return None
                 varied = varied or x.requires_grad
         if not varied or not is_grad_enabled():
@@ -140,7 +139,7 @@ class TorchBackend(EagerBackend):
             op, options = op.stand_in(*options)
         if op.rules is None or not (outputs := self.run_prepared((op, options, route), inputs)):
             return None
-        step = OpStep(self, op, options, route, lacking_axes(op, inputs))
+        step = OpCall(self, op, options, route, lacking_axes(op, inputs))
         return record(step, outputs, *inputs)[-count:]
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
@@ -149,7 +148,7 @@ class TorchBackend(EagerBackend):
 
             return apply_in_graph(op.name, inputs, options, route)
         outputs = self.launch(op, inputs, options, route)
-        return outputs or OpStep(self, op, options, route).apply(inputs)
+        return outputs or OpCall(self, op, options, route).apply(inputs)
 
 
 class _WithinOperator(TorchBackend):

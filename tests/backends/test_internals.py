@@ -28,7 +28,7 @@ def test_the_probe_sees_every_tracer_mode_and_transform(lib):
 
     def watched(run):
         seen = []
-        run(lambda x: (seen.append(is_watched()), x.sum())[1], torch.ones(2))
+        run(lambda x: (seen.append(is_watched((x,))), x.sum())[1], torch.ones(2))
         return seen[0]
 
     watchers = {
@@ -52,7 +52,7 @@ def test_wrappers_and_tangents_can_be_told_from_plain_tensors(lib):
     import torch
     from torch.autograd import forward_ad
 
-    from diffqr.backends.torch._internals import may_have_tangent, unwrap
+    from diffqr.backends.torch._internals import in_forward_mode, may_have_tangent, unwrap
 
     x, ranks = torch.ones(3, 2), []
 
@@ -65,6 +65,8 @@ def test_wrappers_and_tangents_can_be_told_from_plain_tensors(lib):
     assert ranks == [1, 1, 2] and unwrap(x) is x
     with forward_ad.dual_level():
         assert may_have_tangent(forward_ad.make_dual(x, x)) and not may_have_tangent(x)
+        assert in_forward_mode()
+    assert not in_forward_mode()
 
 
 @pytest.mark.libraries("jax")

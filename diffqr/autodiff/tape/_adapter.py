@@ -44,13 +44,13 @@ class TapeBackend(Backend):
             return None
         if not (outputs := self.base.launch(op, tuple(map(_bare, inputs)), options, route)):
             return None
-        step = _Step(self, op, options, route, outputs, lacking_axes(op, inputs))
+        step = _Finished(self, op, options, route, outputs, lacking_axes(op, inputs))
         return step.record(inputs)[-count:]
 
     def apply(self, op: Op, inputs: Arrays, options: Options, route: str) -> Arrays:
         count, (op, options) = len(op.outputs), _to_record(op, inputs, options)
         outputs = self.base.apply(op, tuple(map(_bare, inputs)), options, route)
-        return _Step(self, op, options, route, outputs).record(inputs)[-count:]
+        return _Finished(self, op, options, route, outputs).record(inputs)[-count:]
 
 
 def _bare(x: Array) -> Array:
@@ -64,7 +64,7 @@ def _to_record(op: Op, inputs: Arrays, options: Options) -> tuple[Op, Options]:
     return op, options
 
 
-class _Step:
+class _Finished:
     """A call of an op that has run, as a primitive of the tape."""
 
     def __init__(
