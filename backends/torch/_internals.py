@@ -1,5 +1,7 @@
 """What torch does not promise to keep. tests/backends/test_internals.py checks each of these."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -23,7 +25,7 @@ for _key in (
 _is_key_on = torch.ops.diffqr._is_watched.default
 
 
-def is_watched(inputs: tuple[Tensor | None, ...]) -> bool:
+def is_watched(inputs: Sequence[Tensor | None]) -> bool:
     """Whether a tracer, a mode or a transform would see an operator that gets these inputs."""
     return has_torch_function(inputs) or _is_key_on()  # a function mode would see the probe too
 

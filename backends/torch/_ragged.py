@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import has_torch_function
 
 from diffqr.backends.torch._internals import is_watched, may_have_tangent
 from diffqr.ops import Shape
@@ -14,7 +13,7 @@ from diffqr.ops import Shape
 
 def are_plain(xs: Sequence[Tensor]) -> bool:
     """Whether these are dense tensors of one dtype and device, that nothing records or traces."""
-    if is_dynamo_compiling() or has_torch_function(xs) or is_watched():
+    if is_dynamo_compiling() or is_watched(xs):
         return False
     if not {type(x) for x in xs} <= {Tensor, torch.nn.Parameter}:
         return False

@@ -29,7 +29,7 @@ def _values(f: Unary, w: Array) -> Array:
     if find_backend(y) is None:
         raise TypeError(f"{_NAME}: f must return an array, got {describe(y)}.")
     Operands(_NAME, ("x", "f(w)"), (w, y), promote=False)  # of one library, on one device
-    pairs = zip(y.shape[::-1], w.shape[::-1], strict=False)
+    pairs = [(y.shape[-i], w.shape[-i]) for i in range(1, min(y.ndim, w.ndim) + 1)]
     if y.ndim < w.ndim or y.shape[-1] != w.shape[-1] or any([j not in (1, i) for i, j in pairs]):
         raise ValueError(
             f"{_NAME}: f must act on each eigenvalue, and keep their shape {tuple(w.shape)}, "

@@ -63,7 +63,7 @@ def _detached(x: Any) -> Any:
 
 def _is_transformed(x: Tensor) -> bool:
     """Whether anything but plain autograd may see `x`."""
-    return is_dynamo_compiling() or is_watched() or may_have_tangent(x)
+    return is_dynamo_compiling() or is_watched((x,)) or may_have_tangent(x)
 
 
 class _AsInReverse(torch.overrides.TorchFunctionMode):

@@ -156,6 +156,14 @@ class Op:
             for spec in self.inputs + self.outputs
         ]
 
+    def input_axes(self, options: Options) -> list[str]:
+        """The letters of each input."""
+        return self.axes(options)[: len(self.inputs)]
+
+    def output_axes(self, options: Options) -> list[str]:
+        """The letters of each output."""
+        return self.axes(options)[len(self.inputs) :]
+
     def batch_rank(self, first: Shape, options: Options) -> int:
         """The number of batch axes, given the shape of the first input."""
         return len(first) - len(self.axes(options)[0])
@@ -163,7 +171,7 @@ class Op:
     def describe(self, shapes: Sequence[Shape | None], options: Options) -> dict[str, Any]:
         """The arguments of a function of the call, given the shapes of inputs that fit."""
         call: dict[str, Any] = self.named(options)
-        for shape, axes in zip(shapes, self.axes(options), strict=False):
+        for shape, axes in zip(shapes, self.input_axes(options), strict=True):
             for i, letter in enumerate("" if shape is None else axes):
                 if shape is not None and letter not in call:
                     call[letter] = shape[i - len(axes)]
@@ -173,7 +181,9 @@ class Op:
 
     def fits(self, shapes: Sequence[Shape | None], options: Options) -> bool:
         """Whether the inputs' core axes are there, and have lengths that the op takes."""
-        pairs = [(s, a) for s, a in zip(shapes, self.axes(options), strict=False) if s is not None]
+        pairs = [
+            (s, a) for s, a in zip(shapes, self.input_axes(options), strict=True) if s is not None
+        ]
         if any([len(shape) < len(axes) for shape, axes in pairs]):
             return False
         call = self.describe(shapes, options)
@@ -187,7 +197,7 @@ class Op:
         call, first = self.describe(shapes, options), shapes[0]
         assert first is not None
         batch = tuple(first[: self.batch_rank(first, options)])
-        outputs = self.axes(options)[len(self.inputs) :]
+        outputs = self.output_axes(options)
         return tuple([(*batch, *[call[letter] for letter in axes]) for axes in outputs])
 
     def saved(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Arrays:

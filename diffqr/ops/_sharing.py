@@ -44,7 +44,7 @@ def apply_sharing(scope: Scope, op: Op, inputs: Arrays, options: Options) -> Arr
     present = [x for x in inputs if x is not None]
     mergeable = all([scope.library.may_merge_axes(x) for x in present])
     if op.free is not None and mergeable and all([size != 0 for size in batch]):
-        pairs = list(zip(inputs, op.axes(options), strict=False))
+        pairs = list(zip(inputs, op.input_axes(options), strict=True))
         for letter in op.free(**op.describe(shapes_of(inputs), options)):
             fixed = common_batch([x for x, axes in pairs if letter not in axes], len(batch))
             if shared := [i for i, size in enumerate(batch) if size != fixed[i]]:
@@ -62,7 +62,7 @@ def _apply_folded(
     shared: list[int],
 ) -> Arrays:
     """Merge the `shared` batch axes into the free axis of that letter, and out of it again."""
-    xp, rank, all_axes = scope.xp, len(batch), op.axes(options)
+    xp, rank = scope.xp, len(batch)
     kept = [i for i in range(rank) if i not in shared]
     length = op.describe(shapes_of(inputs), options)[letter]
     merged = [*[batch[i] for i in shared], length]
@@ -91,7 +91,7 @@ def _apply_folded(
         # By way of one axis, the result becomes row-major like any other.
         return xp.reshape(xp.reshape(y, (math.prod(y.shape),)), tuple(y.shape))
 
-    pairs = zip(inputs, all_axes, strict=False)
+    pairs = zip(inputs, op.input_axes(options), strict=True)
     folded = tuple([None if x is None else fold(x, axes) for x, axes in pairs])
     outputs = apply_broadcast(scope, op, folded, options)
-    return tuple([unfold(y, a) for y, a in zip(outputs, all_axes[len(inputs) :], strict=True)])
+    return tuple([unfold(y, a) for y, a in zip(outputs, op.output_axes(options), strict=True)])

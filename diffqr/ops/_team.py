@@ -72,7 +72,7 @@ class _Sliced:
     axis: str
 
     def __call__(self, team: Team, values: Sequence[Blocks], op: Op, options: Options) -> Any:
-        pairs = zip(values, op.axes(options), strict=False)
+        pairs = zip(values, op.input_axes(options), strict=True)
         return team.call(op, [x if self.axis in a else team.spread(x) for x, a in pairs], options)
 
 

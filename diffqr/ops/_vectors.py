@@ -31,7 +31,7 @@ def _indices(axes: Sequence[str], lacking: str, mark: int | None) -> list[Any]:
 
 
 def _index(arrays: Sequence[Array], indices: Sequence[Any]) -> Arrays:
-    pairs = zip(arrays, indices, strict=False)
+    pairs = zip(arrays, indices, strict=True)
     return tuple([x if x is None or index is None else x[index] for x, index in pairs])
 
 
@@ -49,11 +49,11 @@ def remove_axes(arrays: Sequence[Array], axes: Sequence[str], lacking: str) -> A
 def _pullback_indices(op: Op, options: Options, lacking: str) -> tuple[list[Any], ...]:
     """Those for the saved operands, for the outputs' cotangents and for the inputs'."""
     axes = op.axes(options)
-    saved, outputs = [axes[i] for i in op.saved_places], axes[len(op.inputs) :]
+    saved, outputs = [axes[i] for i in op.saved_places], op.output_axes(options)
     return (
         _indices(saved, lacking, None),
         _indices(outputs, lacking, None),
-        _indices(axes, lacking, 0),
+        _indices(op.input_axes(options), lacking, 0),
     )
 
 

@@ -196,6 +196,8 @@ class Chunks(Engine):
 
     def pull(self, f, xs, bars):
         """For an `f` that is `qr`, with any options."""
-        q, r = diffqr.qr(*xs, **getattr(f, "keywords", {}) | {"mode": "reduced"})
+        options = getattr(f, "keywords", {})
+        q, r = diffqr.qr(*xs, **options | {"mode": "reduced"})
+        limits = {name: options[name] for name in ("rtol", "cutoff") if name in options}
         bars = [None, *bars][-2:]
-        return chosen((q, r), bars), (diffqr.qr_pullback(q, r, *bars),), None
+        return chosen((q, r), bars), (diffqr.qr_pullback(q, r, *bars, **limits),), None

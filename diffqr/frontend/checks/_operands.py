@@ -195,7 +195,7 @@ class Operands:
         Returns the axes that the vectors lacked. Any further operands have batch axes alone.
         """
         count = len(op.inputs)
-        inputs, axes = self.arrays[:count], op.axes(options)[:count]
+        inputs, axes = self.arrays[:count], op.input_axes(options)
         self.require_fit(op, options, shapes_of(inputs), remedy)
         if lacking := lacking_axes(op, inputs):
             self.arrays[:count] = insert_axes(inputs, axes, lacking)
@@ -250,7 +250,7 @@ class Operands:
     def results(self, op: Op, options: Options, outputs: Arrays, lacking: str = "") -> Arrays:
         """The outputs of `op` as the caller gets them."""
         if lacking:
-            outputs = remove_axes(outputs, op.axes(options)[len(op.inputs) :], lacking)
+            outputs = remove_axes(outputs, op.output_axes(options), lacking)
         if self.dtype is None:
             return outputs
         pairs = zip(outputs, op.outputs, strict=True)

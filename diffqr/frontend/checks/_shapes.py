@@ -26,7 +26,7 @@ def fault(
     op: Op, options: Options, names: Sequence[str], shapes: Sequence[Shape | None], remedy: str
 ) -> str | None:
     """What is wrong with inputs of these names and shapes, their batch axes apart."""
-    inputs = list(zip(shapes, op.inputs, op.axes(options), strict=False))
+    inputs = list(zip(shapes, op.inputs, op.input_axes(options), strict=True))
     if op.fits([_as_matrix(shape, spec, axes) for shape, spec, axes in inputs], options):
         return None
     given = [(names[i], s, spec, axes) for i, (s, spec, axes) in enumerate(inputs) if s is not None]

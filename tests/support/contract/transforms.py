@@ -87,14 +87,14 @@ def check_export(entry, lib):
     torch, f = lib.torch, entry.bound()
 
     class Model(torch.nn.Module):
-        def forward(self, *operands):
+        def forward(self, operands):
             return f(*operands)
 
     batch = torch.export.Dim("batch", min=2)
     dynamic = (tuple(None if axis is None else {0: batch} for axis in batched(entry)),)
     example = tuple(native(lib, draw(entry, "float64", (7,))))
-    program = torch.export.export(Model(), example, dynamic_shapes=dynamic)
-    assert_trains(entry, lib, program.module())
+    program = torch.export.export(Model(), (example,), dynamic_shapes=dynamic).module()
+    assert_trains(entry, lib, lambda *operands: program(operands))
 
 
 def described(lib, arrays):
