@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import diffqr
-from tests.support import toy
 from tests.support.libraries import TORCH
 from tests.support.references import (
     assert_close,
@@ -210,7 +209,10 @@ OPERATORS = {
     "pivoted_qr": ([(2, 5, 3)], ("reduced", False, None)),
     "pivoted_qr_r": ([(3, 5)], ("r", False, None)),
     "least_squares": ([(5, 3), (5, 2)], (None, False)),
-    toy.PEAK.name: ([(2, 5, 3)], ()),
+    "least_squares_pullback": (
+        [(1, 5, 3), (1, 5, 2), (1, 3, 2), [3], (1, 3, 2), None],
+        (None, False),
+    ),
     "null_space": ([(5, 3)], (None,)),
     "qr_stacked": ([(3, 3), (2, 3)], ("reduced", False, None)),
     "qr_stacked_r": ([(3, 3), (2, 3)], ("r", False, None)),
@@ -221,15 +223,8 @@ OPERATORS = {
     "lu_pullback": ([(3, 4), [2, 0, 1], (3, 4)], ()),
     "lu_solve": ([(3, 3), [2, 0, 1], (3, 2)], (True,)),
     "lu_solve_pullback": ([(3, 3), [2, 0, 1], (3, 2), (3, 2)], (False,)),
-    "square_solve": ([(3, 3), (3, 2)], ()),
-    "solve_factors": ([(3, 3), (3, 2)], ()),
     "solve_again": ([(3, 3), (3, 3), [[2, 0, 1]] * 2, (3, 2)], (True,)),
     "solve_pullback": ([(3, 3), (3, 3), [[2, 0, 1]] * 2, (3, 2), (3, 2)], ()),
-    "inv_pullback": ([(3, 3), (3, 3)], ()),
-    **dict.fromkeys(
-        ["complete_lu", "inv", "det", "det_cofactors", "signed_logdet", "signed_logdet_slope"],
-        ([(2, 3, 3)], ()),
-    ),
 }
 
 
@@ -246,11 +241,21 @@ def test_opcheck_in_the_core(lib, name):
     opcheck(lib, name)
 
 
+def plain_call(op):
+    """Shapes and options for an op that needs no particular ones."""
+    options = tuple({bool: False, float: 1e-16}.get(kind) for kind in op.options.values())
+    return [(3,) * len(axes) for axes in op.input_axes(options)], options
+
+
+def well_posed(shape):
+    return gaussian(shape) + (4 * np.eye(*shape[-2:]) if len(shape) > 1 else 0)
+
+
 def opcheck(lib, name):
-    shapes, options = OPERATORS[name.removesuffix("_conj")]
+    shapes, options = OPERATORS.get(name.removesuffix("_conj")) or plain_call(diffqr.ops.OPS[name])
     diffqr.qr(lib.asarray(np.eye(2)))  # the operators exist once a tensor has been seen
     inputs = [  # a list holds indices
-        lib.asarray(x) if type(x) is list else x and lib.asarray(gaussian(x)).requires_grad_()
+        lib.asarray(x) if type(x) is list else x and lib.asarray(well_posed(x)).requires_grad_()
         for x in shapes
     ]
     route = "always" if lib.uses_core else "never"
