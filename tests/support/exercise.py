@@ -162,6 +162,7 @@ def tasks(usual, cramped):
     yield from ((usual, use_eigh, (2, n, n)) for n in (3, 6, 13, 35))
     yield from ((cramped, brief, shape) for shape in LARGE)
     yield from ((usual, brief, shape) for shape in LARGE)
+    yield usual, use_eigh, (1, 270, 270)  # several blocks share its reduction
 
 
 def main(dtypes):
