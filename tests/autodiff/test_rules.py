@@ -201,6 +201,10 @@ def test_shared_operands_get_the_sum_of_their_cotangents(lib, name, first, secon
         xp = diffqr.array_namespace(a)
         return xp.sum(xp.real(getattr(xp.linalg, name)(a, b) * w))
 
+    if name == "solve" and lib.on_gpu:  # CuPy's own does not broadcast, on the tape or off it
+        with pytest.raises(ValueError, match="must have"):
+            lib.call(diffqr.grad(loss, (0, 1)), a, b, w)
+        return
     found = inner(lib.call(diffqr.grad(loss, (0, 1)), a, b, w), (da, db))
     assert found == pytest.approx(slope(lambda t: loss(a + t * da, b + t * db, w)), rel=1e-8)
 

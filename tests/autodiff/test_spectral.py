@@ -27,7 +27,7 @@ def assert_right(lib, gradients):
 
 @pytest.mark.libraries("torch", "torch-cuda")
 @pytest.mark.parametrize("way", ["plain", "checkpoint", "compile", "export", "vmap"])
-def test_torchs_backward(lib, way):
+def test_torchs_backward(lib, way, request):
     torch, f = lib.torch, loss
     inputs = lib.asarray(A), lib.asarray(P)
     if way == "checkpoint":
@@ -38,6 +38,8 @@ def test_torchs_backward(lib, way):
     elif way == "compile":
         f = torch.compile(loss, fullgraph=True, backend="aot_eager")
     elif way == "export":
+        old, reason = torch.__version__ < "2.12", "torch cannot export its own torch.func.jvp"
+        request.applymarker(pytest.mark.xfail(old, reason=reason, strict=True))
         module = type("Loss", (torch.nn.Module,), {"forward": lambda self, x, p: loss(x, p)})
         f = torch.export.export(module(), inputs).module()
     elif way == "vmap":
