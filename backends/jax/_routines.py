@@ -38,6 +38,12 @@ def _getrf(x: Array) -> Arrays:
 
 
 def _solve_triangular(t: Array, b: Array, upper: bool, unit_diagonal: bool) -> Array:
+    if not unit_diagonal:
+        # XLA flushes subnormals, and the reciprocal of a huge pivot is one, or has one for a part.
+        info, pivots = jnp.finfo(t.dtype), jnp.diagonal(t, axis1=-2, axis2=-1)[..., None]
+        shrink = float(info.eps) / 16
+        scales = jnp.where(jnp.abs(pivots) > float(info.max) * shrink, shrink, 1).astype(t.dtype)
+        t, b = t * scales, b * scales
     return jax.lax.linalg.triangular_solve(
         t, b, left_side=True, lower=not upper, unit_diagonal=unit_diagonal
     )

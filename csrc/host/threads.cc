@@ -1,6 +1,7 @@
 // Threads last for one call. With no pool, there is nothing for a fork to leave broken.
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <cstdlib>
 #include <memory>
 #include <system_error>
@@ -47,6 +48,17 @@ void move_off_this_core([[maybe_unused]] std::thread& thread) {
 #endif
 }
 
+// XLA's threads flush subnormals, and so would lose the reciprocal of a huge pivot. Threads that
+// start meanwhile inherit the default too.
+struct DefaultArithmetic {
+  DefaultArithmetic() {
+    std::fegetenv(&callers);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultArithmetic() { std::fesetenv(&callers); }
+  std::fenv_t callers;
+};
+
 struct alignas(64) Line {
   char bytes[64];
 };
@@ -70,6 +82,7 @@ void expect_writes([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 
 void for_each_group(void (*work)(const void*, int64_t, void*), const void* arguments, int64_t count,
                     double cost, size_t scratch_bytes, int threads) {
+  const DefaultArithmetic arithmetic;
   const double useful = std::min<double>(count, cost / kCostOfThread);
   threads = useful < 2 ? 1 : std::min<double>(useful, threads > 0 ? threads : default_threads());
   const size_t lines = scratch_bytes / sizeof(Line) + 1;

@@ -61,7 +61,9 @@ def factor(scope: Scope, a: Array) -> Arrays:
     if is_empty(a):
         return lu, orders
     before, after = (xp.max(pivot_size(xp, x), axis=-2) for x in (a, xp.triu(lu)))
-    most = 1 / float(xp.finfo(after.dtype).smallest_normal)  # XLA flushes a larger's reciprocal
+    # XLA flushes a larger pivot's reciprocal, or the lesser part of a complex one.
+    info = xp.finfo(after.dtype)
+    most = (float(info.eps) if is_complex(xp, a) else 1) / float(info.smallest_normal)
     modest = xp.all((after / growth_limit(a.shape[-1]) <= before) & (after < most), axis=-1)
     grown = ~modest & all_finite(xp, a)[..., 0, 0]
     if not scope.may_branch:

@@ -77,6 +77,17 @@ def test_a_pivot_whose_reciprocal_is_subnormal_still_eliminates(lib):
     assert logarithm == pytest.approx(np.log(2e38), rel=1e-6)
 
 
+@pytest.mark.parametrize("triangular", [False, True])
+@pytest.mark.parametrize(("unit", "dtype"), [(1e38, "float32"), (3e37 + 3e35j, "complex64")])
+def test_a_pivot_whose_reciprocal_is_subnormal_still_divides(lib, triangular, unit, dtype):
+    a, x = unit * np.array([[1, 0.2], [0 if triangular else 0.5, 0.9]]), np.array([[0.5], [0.25]])
+
+    def f(a, b):
+        return diffqr.solve_triangular(a, b, upper=True) if triangular else diffqr.solve(a, b)
+
+    assert_close(lib.call(f, a.astype(dtype), (a @ x).astype(dtype)), x.astype(dtype))
+
+
 def test_wilkinsons_matrix(lib):
     n = 40 if lib.uses_core and not lib.on_gpu else 150  # the emulator is slow
     a, x = gate.wilkinson(n, n, "float32"), gaussian((n,), "float32")

@@ -8,6 +8,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <cfenv>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
@@ -213,6 +214,9 @@ void settle(Mailbox& box) {
 
 void emulator::launch(void (*kernel)(const void*, void*), const void* args, const Grid& shape) {
   const std::lock_guard<std::mutex> lock(one_launch);
+  std::fenv_t callers;  // XLA's threads flush subnormals, which a GPU does not
+  std::fegetenv(&callers);
+  std::fesetenv(FE_DFL_ENV);
   body = kernel, arguments = args, grid = shape;
   if (grid.cluster == 0) grid.cluster = grid.blocks;
   if (grid.threads % 32 || grid.blocks % grid.cluster) fail("the grid is ragged");
@@ -226,6 +230,7 @@ void emulator::launch(void (*kernel)(const void*, void*), const void* args, cons
   for (unsigned first = 0; first < grid.blocks; first += grid.cluster) {
     run_cluster(first, ++launches & 1);
   }
+  std::fesetenv(&callers);
 }
 
 void emulator::start_copy(void* to, const void* from, int valid, int bytes) {
