@@ -57,23 +57,16 @@ struct ProductTile {
 
   // One entry of D by plain arithmetic in double precision, which no float can overflow.
   DEVICE T plain_entry(int i, int j) const {
-    const auto widen = [](T x) {
-      if constexpr (is_complex<T>) {
-        return complex128(x.re, x.im);
-      } else {
-        return double(x);
-      }
-    };
     const View<T> row = a().from(i, 0), column = b().from(0, j);
     const double sign = whole.negate ? -1 : 1;
-    auto sum = widen(c().read_where(bool(whole.c), i, j)) * sign;
+    auto sum = in_double(c().read_where(bool(whole.c), i, j)) * sign;
     const auto is_nan = [](double x) { return x != x; };
     for (Index k = 0; k < depth;) {
       if (is_nan(real(sum)) && (!is_complex<T> || is_nan(imag(sum)))) break;  // and so it stays
 #pragma unroll
       for (int step = 0; step < 4; ++step, ++k) {
         const T x = row.read_where(k < depth, 0, k), y = column.read_where(k < depth, k, 0);
-        sum = multiply_add(widen(x), widen(y), sum);
+        sum = multiply_add(in_double(x), in_double(y), sum);
       }
     }
     return from_parts<T>(real(sum) * sign, imag(sum) * sign);

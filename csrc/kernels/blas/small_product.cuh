@@ -33,7 +33,26 @@ struct SmallProduct {
       }
     }
 #pragma unroll
-    for (int e = 0; e < rows; ++e)
+    for (int e = 0; e < rows; ++e) {
+      if constexpr (sizeof(Real<T>) == 4) {
+        if (e < height && !in_range(sum[e])) sum[e] = wide_entry(a, b, e, j, args.k);
+      }
       write_if(e < height, &args.d.matrix(matrix).at(i + e, j), sum[e]);
+    }
+  }
+
+  // Whether no term can have overflowed, and what underflow took is below the rounding of `sum`.
+  MEMBER bool in_range(T sum) {
+    const auto is_finite = [](Real<T> x) { return x - x == 0; };
+    return is_finite(real(sum)) && is_finite(imag(sum)) && largest_part(sum) >= 0x1p-118f;
+  }
+
+  MEMBER T wide_entry(const View<T>& a, const View<T>& b, int i, int j, int depth) {
+    auto sum = in_double(T(0));
+#pragma unroll 1
+    for (int l = 0; l < depth; ++l) {
+      sum = multiply_add(in_double(a.read(i, l)), in_double(b.read(l, j)), sum);
+    }
+    return from_parts<T>(real(sum), imag(sum));
   }
 };

@@ -91,6 +91,15 @@ DEVICE T conj(T x) {
   return from_parts<T>(real(x), -imag(x));
 }
 
+template <typename T>
+DEVICE auto in_double(T x) {
+  if constexpr (is_complex<T>) {
+    return complex128(x.re, x.im);
+  } else {
+    return double(x);
+  }
+}
+
 // a b + c
 template <typename T>
 DEVICE T multiply_add(T a, T b, T c) {
