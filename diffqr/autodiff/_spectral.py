@@ -8,7 +8,7 @@ from diffqr.autodiff._engine import Engine, Unary
 from diffqr.autodiff._invocation import describe
 from diffqr.autodiff._transforms import require_function
 from diffqr.backends import find_backend
-from diffqr.frontend._form import backend_of
+from diffqr.frontend._form import backend_of, is_complex
 from diffqr.frontend.checks._operands import Operands
 from diffqr.frontend.checks._triangles import side
 from diffqr.frontend.checks._types import A, Operand
@@ -63,9 +63,9 @@ def _like(w: Array, values: Array) -> Array:
     return w if w.shape == values.shape else backend_of(w).broadcast(w, values.shape)
 
 
-def _slopes(f: Unary, w: Array, values: Array) -> Array:
+def _slopes(engine: Engine | None, f: Unary, w: Array, values: Array) -> Array:
     """``f'(w)``, or zeros where no derivative will read it."""
-    if (engine := _slope_engine(w, values)) is None:
+    if engine is None:
         return backend_of(values).xp.zeros_like(values)
     return engine.slopes(lambda z: f(z * 1), _like(w, values))
 
@@ -76,15 +76,16 @@ def _from_the_right(f: Unary, s: Array, values: Array) -> tuple[Array, Array]:
     No singular value is negative, so a kink there, as in ``clip(s, 0, c)``, is none of the matrix
     function. But autodiff gives it the mean of the two sides, or zero.
     """
-    slopes = _slopes(f, s, values)
-    if _slope_engine(s, values) is None or "complex" in str(values.dtype):
+    engine = _slope_engine(s, values)
+    slopes = _slopes(engine, f, s, values)
+    if engine is None or is_complex(values):
         return values, slopes
     backend, s = backend_of(s), _like(s, values)
     xp, limits, at_zero = backend.xp, backend.xp.finfo(s.dtype), s == 0
     tiny = 1024 * float(limits.smallest_normal)  # so that f may scale it
     with backend.quiet():
         beside = xp.where(at_zero, xp.full_like(s, tiny), s)
-        right = backend.stop_gradient(_slopes(f, beside, values))
+        right = backend.stop_gradient(_slopes(engine, f, beside, values))
         secant = backend.stop_gradient(f(beside * 1)) / tiny
         jump = right - backend.stop_gradient(slopes)
         # The slope at zero itself stands for an f that underflows, or is as steep as a root.
@@ -158,7 +159,7 @@ def hermitian_function(
     operands.fit(EIGH, options)
     v, w = operands.run(EIGH, operands.arrays, options)
     values = _values(_HERMITIAN, f, w)
-    inputs = operands.arrays[0], v, w, values, _slopes(f, w, values)
+    inputs = operands.arrays[0], v, w, values, _slopes(_slope_engine(w, values), f, w, values)
     parts = Operands(
         _HERMITIAN, ("x", "v", "w", "f(w)", "f'(w)"), inputs, HERMITIAN_FUNCTION.inputs
     )

@@ -6,7 +6,7 @@ from typing import Any
 import array_api_compat.torch as compat
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from diffqr.autodiff import _creation
 from diffqr.autodiff._engine import Engine, Flat, Linear, Pullback, Unary
@@ -15,7 +15,7 @@ from diffqr.autodiff._namespace import with_own_functions
 from diffqr.autodiff._recordable import recordable
 from diffqr.backends._registry import is_dtensor
 from diffqr.backends.torch import BACKEND
-from diffqr.backends.torch._internals import is_watched, may_have_tangent
+from diffqr.backends.torch._internals import is_exporting, is_watched, may_have_tangent
 from diffqr.ops import Arrays
 
 _own_asarray, _own_full, _own_full_like = [

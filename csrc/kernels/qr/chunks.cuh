@@ -6,6 +6,14 @@
 #include "../common/square.cuh"
 #include "pivots.cuh"
 
+template <typename T>
+struct PullbackViews {
+  View<T> q_bar, r_bar, x_bar;
+};
+template <typename T>
+struct PushforwardViews {
+  View<T> dx, dq, dr;
+};
 template <typename T, typename Others>
 struct RuleArgs {
   View<T> q, r, gram;

@@ -13,10 +13,7 @@
 template <typename T, int B, int TR, int TC, int Threads, int MinBlocks, int Share, bool Tall>
 struct Pullback {
   static constexpr int threads = Threads, min_blocks = MinBlocks;
-  struct Others {
-    View<T> q_bar, r_bar, x_bar;
-  };
-  using Args = RuleArgs<T, Others>;
+  using Args = RuleArgs<T, PullbackViews<T>>;
   using Team = Chunks<T, B, TR, TC, Threads, Share, Tall, Args>;
   using Matrix = typename Team::Matrix;
   using Shared = typename Team::Shared;

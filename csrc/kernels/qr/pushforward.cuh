@@ -13,10 +13,7 @@
 template <typename T, int B, int TR, int TC, int Threads, int MinBlocks, int Share, bool Tall>
 struct Pushforward {
   static constexpr int threads = Threads, min_blocks = MinBlocks;
-  struct Others {
-    View<T> dx, dq, dr;
-  };
-  using Args = RuleArgs<T, Others>;
+  using Args = RuleArgs<T, PushforwardViews<T>>;
   using Team = Chunks<T, B, TR, TC, Threads, Share, Tall, Args>;
   using Matrix = typename Team::Matrix;
   using Shared = typename Team::Shared;

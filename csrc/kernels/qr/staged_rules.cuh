@@ -3,23 +3,23 @@
 #pragma once
 #include "stage.cuh"
 
+template <typename Room>
+struct Rooms {
+  Room of[Room::teams];
+};
+
 template <int B, int WM, int WN, int TC, int MinBlocks, bool Tall>
 struct StagedPullback {
   using Room = Stage<B, WM, WN, TC>;
   using Matrix = typename Room::Matrix;
   static constexpr int threads = Room::threads, min_blocks = MinBlocks;
-  struct Others {
-    View<float> q_bar, r_bar, x_bar;
-  };
-  using Args = RuleArgs<float, Others>;
-  struct Shared {
-    Room of[Room::teams];
-  };
+  using Args = RuleArgs<float, PullbackViews<float>>;
+  using Shared = Rooms<Room>;
 
   MEMBER void run(const Args& args, Shared& shared) {
     Room& stage = shared.of[Room::team()];
     const Index b = Room::matrix(args.count);
-    const Others& others = args.others;
+    const auto& others = args.others;
     const int m = args.m, p = args.p, n = args.n, k = lesser(p, n);
     stage.q.fetch(args.q.matrix(b), m, p);
     stage.r.fetch(args.r.matrix(b), p, n);
@@ -68,18 +68,13 @@ struct StagedPushforward {
   using Room = Stage<B, WM, WN, TC>;
   using Matrix = typename Room::Matrix;
   static constexpr int threads = Room::threads, min_blocks = MinBlocks;
-  struct Others {
-    View<float> dx, dq, dr;
-  };
-  using Args = RuleArgs<float, Others>;
-  struct Shared {
-    Room of[Room::teams];
-  };
+  using Args = RuleArgs<float, PushforwardViews<float>>;
+  using Shared = Rooms<Room>;
 
   MEMBER void run(const Args& args, Shared& shared) {
     Room& stage = shared.of[Room::team()];
     const Index b = Room::matrix(args.count);
-    const Others& others = args.others;
+    const auto& others = args.others;
     const int m = args.m, p = args.p, n = args.n, k = lesser(p, n);
     stage.q.fetch(args.q.matrix(b), m, p);
     stage.r.fetch(args.r.matrix(b), k, n);
