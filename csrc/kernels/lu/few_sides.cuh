@@ -5,11 +5,12 @@
 #include "pivot.cuh"
 #include "stage.cuh"
 
-// The operands are those of SolvePullback, with `lu` itself for h. A warp takes a matrix of up to
-// 32 N rows, and each lane N of those. Needs l <= Most.
-template <typename T, int N, int Most>
+// The operands are those of SolvePullback, with `lu` itself for h. A block takes a matrix of up to
+// 32 N rows, and each lane N of those. One warp solves. Shared memory leaves room for few blocks,
+// so further warps help to move the matrices. Needs l <= Most.
+template <typename T, int N, int Most, int Warps>
 struct FewSidesPullback {
-  static constexpr int threads = 32, min_blocks = 1, B = 32 * N;
+  static constexpr int threads = 32 * Warps, min_blocks = 1, B = 32 * N;
   struct Args {
     View<T> lu, x, x_bar, lu_bar, b_bar;
     Indices order;
@@ -19,12 +20,13 @@ struct FewSidesPullback {
     Stage<T, B, B> lu;
     T x[Most][B], y[Most][B], z[Most][B], w[Most][B];
     int order[B];
+    bool valid;
   };
 
   template <typename F>
   MEMBER void each_row(F&& f) {
 #pragma unroll
-    for (int s = 0; s < N; ++s) f(s, thread_index() + 32 * s);
+    for (int s = 0; s < N; ++s) f(s, thread_index() % 32 + 32 * s);
   }
 
   // Solves with a triangle of h(i, k), in place of this lane's entries.
@@ -65,15 +67,11 @@ struct FewSidesPullback {
     return valid;
   }
 
-  MEMBER void run(const Args& args, Shared& shared) {
+  // Writes b_bar, and leaves the factors of lu_bar in shared memory.
+  MEMBER void solve(const Args& args, Shared& shared, const int (&order)[N], bool valid) {
     const Index b = block_index();
     const int n = args.n, l = args.l;
     const bool adjoint = args.adjoint, conjugates = adjoint == bool(args.lu.conjugated);
-    Mover<T, B, B, 1, threads>{1, n, n}.fetch(args.lu.matrix(b),
-                                              [&](int) -> auto& { return shared.lu; });
-    int order[N];
-    const bool valid = read_order(args, shared, order);
-    const auto checked = [&](T x) { return valid ? x : not_a_number<T>(); };
     const auto h = [&](int i, int k) {
       const T x = adjoint ? shared.lu.at[i][k] : shared.lu.at[k][i];
       return conjugates ? conj(x) : x;
@@ -87,8 +85,7 @@ struct FewSidesPullback {
         v[s] = args.x_bar.matrix(b).read_where(i < n, row, c);
         sums[s] = adjoint ? shared.x[c][i] : T(0);
       });
-      await_copies<0>();
-      sync_warp();  // publishes the factors and x
+      sync_warp();  // publishes x
       substitute(v, n, false, !adjoint, h);
       each_row([&](int s, int i) { shared.z[c][i] = v[s]; });
       substitute(v, n, true, adjoint, h);
@@ -100,19 +97,37 @@ struct FewSidesPullback {
       }
       each_row([&](int s, int i) {
         shared.y[c][i] = sums[s], shared.w[c][i] = v[s];
-        write_if(i < n, &args.b_bar.matrix(b).at(adjoint ? i : order[s], c), checked(v[s]));
+        write_if(i < n, &args.b_bar.matrix(b).at(adjoint ? i : order[s], c),
+                 valid ? v[s] : not_a_number<T>());
       });
     }
-    sync_warp();  // publishes the columns
+  }
+
+  MEMBER void run(const Args& args, Shared& shared) {
+    const Index b = block_index();
+    const int n = args.n, l = args.l, warp = thread_index() / 32;
+    const bool adjoint = args.adjoint;
+    Mover<T, B, B, 1, threads>{1, n, n}.fetch(args.lu.matrix(b),
+                                              [&](int) -> auto& { return shared.lu; });
+    int order[N] = {};
+    if (warp == 0) {
+      const bool valid = read_order(args, shared, order);
+      if (thread_index() == 0) shared.valid = valid;
+    }
+    await_copies<0>();
+    sync_block();  // publishes the factors and the verdict
+    const bool valid = shared.valid;
+    if (warp == 0) solve(args, shared, order, valid);
+    sync_block();  // publishes the columns
 #pragma unroll 2
-    for (int i = 0; i < n; ++i) {
+    for (int i = warp; i < n; i += Warps) {
       each_row([&](int, int j) {
         auto& left = i > j ? (adjoint ? shared.x : shared.w) : (adjoint ? shared.y : shared.z);
         auto& right = i > j ? (adjoint ? shared.z : shared.y) : (adjoint ? shared.w : shared.x);
         T sum = T(0);
 #pragma unroll 1
         for (int c = 0; c < l; ++c) sum = multiply_add(-left[c][i], conj(right[c][j]), sum);
-        write_if(j < n, &args.lu_bar.matrix(b).at(i, j), checked(sum));
+        write_if(j < n, &args.lu_bar.matrix(b).at(i, j), valid ? sum : not_a_number<T>());
       });
     }
   }

@@ -39,19 +39,19 @@ def _few_sides_kernels(dtype: str) -> tuple[Kernel, Kernel]:
     return Kernel(header, instance("UpperTimes", dtype), 256), outer
 
 
-def _warp_kernels(limits: Limits, dtype: str) -> dict[int, Kernel]:
+def _whole_kernels(limits: Limits, dtype: str) -> dict[int, Kernel]:
     """For a few right-hand sides, by the size that each holds."""
     kernels, item = {}, ITEM_SIZE[dtype]
-    for size in 32, 64:
-        name = instance("FewSidesPullback", dtype, size // 32, _FEW_SIDES)
-        shared = size * ((size + 4 * _FEW_SIDES) * item + 20)
+    for size, warps in (32, 1), (64, 4):
+        name = instance("FewSidesPullback", dtype, size // 32, _FEW_SIDES, warps)
+        shared = size * ((size + 4 * _FEW_SIDES) * item + 20) + 16
         if size <= limits.panel and shared <= limits.shared_bytes:
-            kernels[size] = Kernel("lu/few_sides.cuh", name, 32, shared)
+            kernels[size] = Kernel("lu/few_sides.cuh", name, 32 * warps, shared)
     return kernels
 
 
 def kernels(limits: Limits, dtype: str) -> Iterator[Kernel]:
-    yield from _warp_kernels(limits, dtype).values()
+    yield from _whole_kernels(limits, dtype).values()
     yield from _few_sides_kernels(dtype)
     for name in _FUSED:
         yield from (_kernel(dtype, name, size) for size in _sizes(limits, dtype, name))
@@ -105,8 +105,8 @@ def lu_solve_pullback(
     n, sides = x.rows, x.columns
     if x.empty:
         return maps.copy(program, lu_bar, None)
-    warps = _warp_kernels(program.limits, program.dtype)
-    if sides <= _FEW_SIDES and (kernel := warps.get(power_of_two(n))):
+    whole = _whole_kernels(program.limits, program.dtype)
+    if sides <= _FEW_SIDES and (kernel := whole.get(power_of_two(n))):
         operands = lu, x, x_bar, lu_bar, b_bar, order
         return program.launch(kernel, program.batch, *operands, n, sides, adjoint)
     views = lu if adjoint else lu.H, x, x_bar, lu_bar, b_bar, order
