@@ -165,7 +165,8 @@ def _compare(work: Work, results: Sequence[Any], expected: Sequence[Any]) -> flo
     for found, wanted in zip(results, expected, strict=True):
         if _is_floating(found):
             found, wanted = (to_numpy(y).reshape(len(y), -1) for y in (found, wanted))
-            miss = np.abs(found - wanted).max(axis=1) / np.abs(wanted).max(axis=1)
+            size = np.abs(wanted).max(axis=1)
+            miss = np.abs(found - wanted).max(axis=1) / np.where(size == 0, 1, size)
             errors.append(float(miss.max() / np.finfo(found.dtype).eps))
     if not (error := float(np.max(errors))) <= work.limit:
         raise WrongResult(f"{error:.3g} eps from the portable route (limit {work.limit:.0f})")
