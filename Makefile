@@ -14,6 +14,10 @@ PYTHON ?= python3
 DETECTED := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
 	awk -F. 'NR == 1 && /^[0-9]/ && $$1 >= 525 { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
 DRIVER := $(or $(DETECTED),none)
+WITHOUT_GPU := $(if $(filter none,$(DRIVER)),-m "not gpu")
+
+# The tests start a hundred interpreters, which would each compile diffqr's modules.
+unexport PYTHONDONTWRITEBYTECODE
 
 ifdef USE_PYTHON
   # The launcher is built for that interpreter, in a folder that joins its path.
@@ -50,7 +54,7 @@ demo: launcher
 	$(IN_CHECKOUT) -m diffqr demo
 
 test: launcher
-	$(IN_CHECKOUT) -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(IN_CHECKOUT) -m pytest -n auto --maxprocesses 8 --dist worksteal $(WITHOUT_GPU) $(ARGS)
 
 launcher: $(RUN)/.launcher
 

@@ -11,10 +11,16 @@ from tests.support.collector import start_afresh
 from tests.support.entries import FAMILIES
 from tests.support.libraries import LIBRARIES, load
 
+# For the workers, which have a core each: idle BLAS threads spin, and make small calls wait.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("MKL_NUM_THREADS", "1")
 # Several workers, and three frameworks in each, share one GPU.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# JAX would copy pytest's deep stack into each operation that it lowers.
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # Tuning each small product would be most of the time that JAX spends compiling for it.
 XLA_FLAGS = "--xla_gpu_autotune_level=0"
+XLA_FLAGS += " --xla_cpu_parallel_codegen_split_count=1"  # the other cores are busy
 # Its older emitters for the CPU take half the time. Later releases refuse the flag.
 if any(found.version.startswith("0.10.") for found in metadata.distributions(name="jaxlib")):
     XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
@@ -85,5 +91,8 @@ def lib(request):
 
         install()
     library.route, library.uses_core = route, route == "core"
+    if name == "jax":  # only the frontend's hard matrices need to meet fused multiply-adds
+        request.addfinalizer(lambda: library.optimise(True))
+        library.optimise("frontend" in request.path.parts)
     with library.context(), diffqr.use_core(WHEN[route]):
         yield library

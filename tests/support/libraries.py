@@ -15,7 +15,7 @@ AUTODIFF = TORCH + JAX
 EAGER = ("numpy", "strict", "cupy", *TORCH)  # JAX compiles each new shape, which is slow
 ON_GPU = {"torch": "torch-cuda", "cupy": "cupy", "jax": "jax-cuda"}
 # For XLA on a CPU, where optimising the machine code takes far longer than running it. Eager calls
-# and jax.jit go without these, so hard matrices still meet fused multiply-adds.
+# and jax.jit follow `Jax.optimise` instead.
 UNOPTIMISED = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
@@ -170,6 +170,9 @@ class Jax(Library):
     def context(self):
         with self.jax.enable_x64(True), self.jax.default_device(self.device):
             yield
+
+    def optimise(self, wanted):
+        self.jax.config.update("jax_disable_most_optimizations", not wanted)
 
     def asarray(self, a):
         return self.jax.device_put(np.array(a), self.device)

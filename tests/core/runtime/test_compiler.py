@@ -5,6 +5,7 @@ import itertools
 import os
 import stat
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,6 +20,8 @@ from tests.support.emulator import HOPPER, Emulator
 from tests.support.machines import DTYPES, every_kernel
 from tests.support.processes import run_python
 
+IN_EVERY_DTYPE = "T4", "H100"
+
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
@@ -30,18 +33,27 @@ def cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        *itertools.product(["T4", "H100"], DTYPES),
+        *itertools.product(IN_EVERY_DTYPE, DTYPES),
         *zip(["RTX5090", "A100", "B200", "RTX3060"], DTYPES, strict=True),
     ],
 )
-def test_every_kernel_compiles(name, dtype, monkeypatch, tmp_path_factory):
+def test_every_kernel_compiles(name, dtype, monkeypatch):
+    """To machine code. For speed, each header is read once, and the optimiser does little."""
     pytest.importorskip("cuda.pathfinder")
-    # Some kernels serve several dtypes.
-    monkeypatch.setenv("DIFFQR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "kernels"))
-    arch = _compiler.architecture(*DEVICES[name].capability)
-    for kernel in one_of_each_kind(DEVICES[name].limits, dtype):
-        image = compile_kernel(kernel, arch)
-        assert image.startswith(b"\x7fELF") and kernel.symbol.encode() in image
+    if _nvrtc.version() >= (12, 9):
+        quick = b"--Ofast-compile=max", b"--minimal"
+        monkeypatch.setattr(_compiler, "_OPTIONS", _compiler._OPTIONS + quick)
+    device = DEVICES[name]
+    kernels = set(one_of_each_kind(device.limits, dtype))
+    for other in DTYPES[: DTYPES.index(dtype)] if name in IN_EVERY_DTYPE else ():
+        kernels -= set(one_of_each_kind(device.limits, other))  # some serve several dtypes
+    for header, (*group,) in itertools.groupby(sorted(kernels), lambda kernel: kernel.header):
+        parts = [kernel.source.partition("\n") for kernel in group]
+        bodies = [f"namespace of_{i} {{\n{part[2]}}}" for i, part in enumerate(parts)]
+        joined = SimpleNamespace(name=header, source="\n".join([parts[0][0], *bodies]))
+        image = _compiler.compile_afresh(joined, _compiler.architecture(*device.capability))
+        assert image.startswith(b"\x7fELF")
+        assert all(kernel.symbol.encode() in image for kernel in group)
 
 
 def test_a_kernel_is_compiled_once_for_each_architecture():

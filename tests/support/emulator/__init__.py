@@ -66,7 +66,7 @@ class Emulator(core.Target):
         prelude += "#pragma GCC visibility pop\n"
         flags = "-fvisibility=hidden", f"-I{source_dir()}"
         # Most of a run is spent in the runtime, which brings the standard libraries too.
-        flags += "-Og", "-nostdlib", "-pipe"
+        flags += "-Og", "-nostdlib", "-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables"
         # A misaligned access is a fault on the device, so it is one here.
         flags += "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"
         prelude += f"// {source_digest(kernel.header)}\n"

@@ -59,13 +59,16 @@ struct Fiber {
   Block* block;
   unsigned thread, index;
   bool done;
+  const Barrier* barrier = nullptr;  // at which it waits, and in which round
+  unsigned round;
+  bool can_run() const { return !done && !(barrier && barrier->round == round); }
   std::deque<std::vector<Copy>> copies;  // the last group is still open
   std::vector<Product> products;
   Warp& warp() { return block->warps[thread / 32]; }
 };
 
 std::mutex one_launch;
-std::deque<Fiber> fibers;
+std::vector<std::unique_ptr<Fiber>> fibers;
 std::vector<Block> blocks;
 Barrier cluster_barrier;
 Fiber* current;
@@ -98,7 +101,7 @@ void fiber_main() {
 }
 
 void add_fiber() {
-  current = &fibers.emplace_back();
+  current = fibers.emplace_back(new Fiber).get();
   current->stack.reset(new char[kStackBytes]);
   ucontext_t context;
   getcontext(&context);
@@ -111,7 +114,10 @@ void wait(Barrier& barrier, unsigned count) {
   const unsigned round = barrier.round;
   ++progress;
   if (++barrier.arrived == count) barrier = {0, round + 1};
-  while (barrier.round == round) yield();
+  if (barrier.round != round) return;
+  current->barrier = &barrier, current->round = round;
+  yield();
+  current->barrier = nullptr;
 }
 
 // Gives values to the warp, and returns every lane's.
@@ -129,7 +135,7 @@ void run_cluster(unsigned first_block, bool reversed) {
   const unsigned count = grid.cluster * grid.threads, warps = count / 32;
   for (Block& block : blocks) std::memset(block.shared.get(), 0xff, grid.shared_bytes);
   for (unsigned i = 0; i < count; ++i) {
-    Fiber& fiber = fibers[i];
+    Fiber& fiber = *fibers[i];
     fiber.block = &blocks[i / grid.threads];
     fiber.thread = i % grid.threads, fiber.index = first_block + i / grid.threads;
     fiber.done = false;
@@ -142,9 +148,9 @@ void run_cluster(unsigned first_block, bool reversed) {
       for (uint64_t seen = ~progress; seen != progress;) {
         seen = progress;
         for (unsigned i = first; i < first + 32; ++i) {
-          if (fibers[i].done) continue;
-          resume(fibers[i]);
-          left -= fibers[i].done;
+          if (!fibers[i]->can_run()) continue;
+          resume(*fibers[i]);
+          left -= fibers[i]->done;
         }
       }
     }
@@ -155,18 +161,17 @@ void run_cluster(unsigned first_block, bool reversed) {
 float to_tf32(float x) { return from_bits(to_bits(x) & 0xffffe000u); }
 float truncate(double x) {
   const float rounded = x;
-  return std::isfinite(rounded) && std::fabs(rounded) > std::fabs(x) ? std::nextafter(rounded, 0.f)
-                                                                     : rounded;
+  return from_bits(to_bits(rounded) - (std::isfinite(rounded) & std::fabs(rounded) > std::fabs(x)));
 }
 
-// Entry `i` of this lane's part of a 16 x 8 product, added to `sum`.
-double product_entry(const double (*lanes)[6], int i, double sum) {
-  const int g = current->thread % 32 / 4, column = current->thread % 4 * 2 + i % 2;
-  for (int k = 0; k < 8; ++k) {
-    sum = std::fma(lanes[4 * g + k % 4][i / 2 + k / 4 * 2], lanes[4 * column + k % 4][4 + k / 4],
-                   sum);
+// Adds this lane's part of a 16 x 8 product.
+void add_product(const double (*lanes)[6], double (&sums)[4]) {
+  const auto a = lanes + current->thread % 32 / 4 * 4, b = lanes + current->thread % 4 * 8;
+#pragma GCC unroll 32
+  for (int term = 0; term < 32; ++term) {
+    const int k = term / 4, i = term % 4;
+    sums[i] = std::fma(a[k % 4][i / 2 + k / 4 * 2], b[i % 2 * 4 + k % 4][4 + k / 4], sums[i]);
   }
-  return sum;
 }
 
 // An H100 cuts the terms of a sum to 25 bits under the largest one's exponent, which for a product
@@ -278,11 +283,12 @@ unsigned greatest_in_warp(unsigned x) {
 void mma(float (&d)[4], const float (&a)[4], const float (&b)[2]) {
   const auto lanes = exchange(to_tf32(a[0]), to_tf32(a[1]), to_tf32(a[2]), to_tf32(a[3]),
                               to_tf32(b[0]), to_tf32(b[1]));
-  for (int i = 0; i < 4; ++i) d[i] = truncate(product_entry(lanes, i, d[i]));
+  double sums[4] = {d[0], d[1], d[2], d[3]};
+  add_product(lanes, sums);
+  for (int i = 0; i < 4; ++i) d[i] = truncate(sums[i]);
 }
 void mma(double (&d)[4], const double (&a)[4], const double (&b)[2]) {
-  const auto lanes = exchange(a[0], a[1], a[2], a[3], b[0], b[1]);
-  for (int i = 0; i < 4; ++i) d[i] = product_entry(lanes, i, d[i]);
+  add_product(exchange(a[0], a[1], a[2], a[3], b[0], b[1]), d);
 }
 
 void post_letter(Letter* to, unsigned x, unsigned y, unsigned stamp) {
