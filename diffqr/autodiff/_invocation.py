@@ -209,4 +209,5 @@ def describe(x: Any) -> str:
     backend = find_backend(x)
     if backend is None:
         return type(x).__name__
-    return f"a {backend.dtype_name(x.dtype)} array of shape {tuple(x.shape)}"
+    name = backend.dtype_name(x.dtype)
+    return f"{'an' if name.startswith('int') else 'a'} {name} array of shape {tuple(x.shape)}"

@@ -79,11 +79,14 @@ class Loops:
         return tuple([self.copy(x) for x in arrays])
 
     def _unshared(self, new: Arrays, old: Arrays) -> Arrays:
-        """`new`, in arrays that nothing else holds. Those of `old` need no copy, once each."""
+        """`new`, in arrays that nothing else holds. Those of `old` need no copy, once each.
+
+        One without axes gets it anyway: torch may have saved a counter that the next step raises.
+        """
         arrays: list[Array] = []
         for y in new:
             is_own = any([y is x for x in old]) and not any([y is x for x in arrays])
-            arrays.append(y if is_own else self.copy(y))
+            arrays.append(y if is_own and y.ndim else self.copy(y))
         return tuple(arrays)
 
     def _zeros(self, shape: Sequence[int], like: Array) -> Array:

@@ -1,6 +1,6 @@
 """Loops along the first axis. The engines run them; what they accept is checked here, once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from diffqr.autodiff._dtypes import dtype_kind
@@ -21,6 +21,12 @@ def _core_axes(form: Form | None) -> int:
 
 def _length(xs: Outline, length: Any) -> Any:
     """The one length of the first axes, or None if nothing gives it."""
+    for path, x in zip(xs.paths, xs.others, strict=True):
+        if isinstance(x, Iterable) and not isinstance(x, (str, bytes)):  # each step would get all
+            raise TypeError(
+                f"{xs.function}: {path} must be an array, got {describe(x)}. For the numbers of "
+                "the steps, use the namespace's arange."
+            )
     source, forms = "length", pick(xs.mask, xs.layout.forms())
     for name, x, form in zip(xs.names, xs.values, forms, strict=True):
         if find_backend(x) is None or x.ndim <= _core_axes(form):

@@ -233,7 +233,7 @@ def test_bad_results_get_clear_errors(lib):
 
     with pytest.raises(TypeError, match=r"forward must return a pair \(output, saved\)"):
         gradient(print, lambda x: x)
-    with pytest.raises(TypeError, match="one cotangent for each of the 1 arguments, got a float64"):
+    with pytest.raises(TypeError, match="one cotangent for each argument, so 1, got a float64"):
         gradient(lambda _, g: g)
     with pytest.raises(ValueError, match=r"backward\(...\)\[0\] must have shape \(3,\)"):
         gradient(lambda _, g: (g[:1],))
@@ -241,3 +241,9 @@ def test_bad_results_get_clear_errors(lib):
         gradient(lambda _, g: (lib.asarray(1j * X),))
     with pytest.raises(TypeError, match="backward must be a function"):
         diffqr.custom_vjp(print, None)
+
+
+def test_a_keyword_is_refused_by_its_name():
+    twice = diffqr.custom_vjp(lambda x: (2 * x, None), lambda _, g: (2 * g,))
+    with pytest.raises(TypeError, match="custom_vjp: pass x by position"):
+        twice(x=np.ones(1))

@@ -281,6 +281,23 @@ def test_a_change_of_the_carry_is_the_same_error_everywhere(lib, length):
             diffqr.associative_scan(lambda a, b, change=change: change(a), xs)
 
 
+@pytest.mark.libraries("numpy", "cupy", "jax", *TORCH)
+def test_a_counter_may_be_raised_in_place_after_a_gradient_has_saved_it(lib):
+    def step(carry, x):
+        carry["t"] += 1
+        return carry, x / carry["t"]
+
+    xs = lib.asarray(np.ones(3))
+    gradient = diffqr.grad(lambda xs: diffqr.scan(step, {"t": 0}, xs)[1].sum())(xs)
+    assert_close(lib.to_numpy(gradient), 1 / np.arange(1, 4))
+
+
+@pytest.mark.parametrize("steps", [range(3), {0, 1, 2}])
+def test_an_iterable_is_not_taken_for_a_constant(steps):
+    with pytest.raises(TypeError, match=r"scan: xs\[1\] must be an array, got .* arange"):
+        diffqr.scan(lambda carry, x: (carry, x[0]), 0.0, (np.ones(3), steps))
+
+
 def test_bad_arguments(lib):
     x, keep = lib.asarray(XS), lambda c, x: (c, x)
     for call, error, message in [

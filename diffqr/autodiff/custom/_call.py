@@ -154,8 +154,8 @@ class Call:
         if not isinstance(result, (tuple, list)) or len(result) != len(args.layout.children):
             found = len(result) if isinstance(result, (tuple, list)) else describe(result)
             raise TypeError(
-                "custom_vjp: backward must return a tuple with one cotangent for each of the "
-                f"{len(args.layout.children)} arguments, got {found}."
+                "custom_vjp: backward must return a tuple with one cotangent for each argument, "
+                f"so {len(args.layout.children)}, got {found}."
             )
         name = "custom_vjp: backward(...)"
         named = list(zip(args.layout.paths(name), args.layout.match(name, result), strict=True))

@@ -64,7 +64,9 @@ def custom_vjp(forward: Callable[..., Any], backward: Callable[..., Any]) -> Cal
 
     key = None if is_compiling() else make_key(eager)
 
-    def function(*args: Any) -> Any:
+    def function(*args: Any, **keywords: Any) -> Any:
+        if keywords:
+            raise TypeError(f"custom_vjp: pass {', '.join(keywords)} by position, not by keyword.")
         if is_compiling():
             return _under_dynamo(key, eager, Call(forward, backward, once=True), args)
         return eager(*args)
