@@ -14,7 +14,6 @@ PYTHON ?= python3
 DETECTED := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
 	awk -F. 'NR == 1 && /^[0-9]/ && $$1 >= 525 { print ($$1 >= 580 ? "cuda13" : "cuda12") }')
 DRIVER := $(or $(DETECTED),none)
-WITHOUT_GPU := $(if $(filter none,$(DRIVER)),-m "not gpu")
 
 # The tests start a hundred interpreters, which would each compile diffqr's modules.
 unexport PYTHONDONTWRITEBYTECODE
@@ -34,6 +33,7 @@ else
   RUN_PYTHON := $(RUN)/bin/python
   RUN_PATH := $(CURDIR)
   RUN_PACKAGES := $(RUN)/.packages
+  WITHOUT_GPU := $(if $(filter none,$(DRIVER)),-m "not gpu")
   INSTALL := ".$(if $(filter-out none,$(DRIVER)),[$(DRIVER)])"
   DOCS_PYTHON := .venvs/docs/bin/python
   DOCS_PACKAGES := .venvs/docs/.packages

@@ -1,5 +1,6 @@
 """The fixtures that run one test body on every library, device and route."""
 
+import contextlib
 import os
 from importlib import metadata
 from pathlib import Path
@@ -27,6 +28,8 @@ if any(found.version.startswith("0.10.") for found in metadata.distributions(nam
 os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)  # `XLA_FLAGS= make test` compiles as users do
 
 WHEN = {"portable": "never", "core": "always", "auto": "auto"}
+# These folders have no hard matrices, which would need to meet fused multiply-adds.
+WELL_CONDITIONED = "autodiff", "contract", "docs", "ops"
 
 
 def pytest_configure(config):
@@ -91,8 +94,8 @@ def lib(request):
 
         install()
     library.route, library.uses_core = route, route == "core"
-    if name == "jax":  # only the frontend's hard matrices need to meet fused multiply-adds
-        request.addfinalizer(lambda: library.optimise(True))
-        library.optimise("frontend" in request.path.parts)
-    with library.context(), diffqr.use_core(WHEN[route]):
+    compiler = contextlib.nullcontext()
+    if name == "jax":
+        compiler = library.compiling(optimised=request.path.parent.name not in WELL_CONDITIONED)
+    with library.context(), compiler, diffqr.use_core(WHEN[route]):
         yield library

@@ -13,6 +13,7 @@ from diffqr import core
 from diffqr.cli.bench.works.qr import _accuracy as gate
 from tests.support.libraries import as_tuple
 from tests.support.machines import DTYPES, INSTRUCTION_SETS, assert_passes_gate, machine
+from tests.support.processes import run_python
 from tests.support.references import (
     adjoint,
     assert_matrices_close,
@@ -227,6 +228,20 @@ print(first)
         for n in ("1", "5")
     }
     assert len(digests) == 1
+
+
+def test_torchs_threads_change_no_bit():
+    pytest.importorskip("torch")
+    script = """
+import torch, diffqr
+x, found = torch.randn(20001, 6, 6, requires_grad=True), []
+for count in 1, 5:
+    torch.set_num_threads(count)
+    q, r = diffqr.qr(x)
+    found.append([q, r, *torch.autograd.grad((q, r), x, (r, q))])
+assert all(map(torch.equal, *found)) and diffqr.core.run_count() == 4
+"""
+    run_python(script)
 
 
 @pytest.mark.libraries("jax", "jax-cuda")

@@ -15,7 +15,7 @@ AUTODIFF = TORCH + JAX
 EAGER = ("numpy", "strict", "cupy", *TORCH)  # JAX compiles each new shape, which is slow
 ON_GPU = {"torch": "torch-cuda", "cupy": "cupy", "jax": "jax-cuda"}
 # For XLA on a CPU, where optimising the machine code takes far longer than running it. Eager calls
-# and jax.jit follow `Jax.optimise` instead.
+# and jax.jit follow `Jax.compiling` instead.
 UNOPTIMISED = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
@@ -157,6 +157,7 @@ class TorchCuda(Torch):
 
 class Jax(Library):
     platform = "cpu"
+    holds_unoptimised = False
 
     def __init__(self):
         self.jax = pytest.importorskip("jax")
@@ -171,8 +172,14 @@ class Jax(Library):
         with self.jax.enable_x64(True), self.jax.default_device(self.device):
             yield
 
-    def optimise(self, wanted):
-        self.jax.config.update("jax_disable_most_optimizations", not wanted)
+    @contextlib.contextmanager
+    def compiling(self, *, optimised):
+        if optimised and self.holds_unoptimised:  # the setting is no part of JAX's keys
+            self.jax.clear_caches()
+        self.holds_unoptimised = not optimised
+        self.jax.config.update("jax_disable_most_optimizations", not optimised)
+        yield
+        self.jax.config.update("jax_disable_most_optimizations", False)
 
     def asarray(self, a):
         return self.jax.device_put(np.array(a), self.device)
