@@ -33,16 +33,21 @@ def _are_close(xp: Any, w: Array, f: Array, slopes: Array, eps: float, mirrored:
     miss = xp.abs(apart(f) - apart(w) * (sums(slopes) / 2))
     explained = miss <= 2 * eps * sums(xp.abs(f) + xp.abs(w * slopes))
     explained = explained & ((gap <= eps**0.25 * largest) | (miss > 64 * eps * gap * steepness))
-    # An f that cancels, such as log(1 + w), is noisier than its size tells. Its slope barely moves
-    # across a small gap, though neither does that of an odd f across its pole. So across zero, the
-    # gap or the miss must be within the error of the values themselves.
-    error = 8 * eps * largest
+    # An f that cancels, such as log(1 + w), is noisier than its size tells. A small miss is taken
+    # for that noise, where a larger one is a step of f. The terms that cancel may be of order 1.
+    error, turn, noise = 8 * eps * largest, xp.abs(gaps(slopes)), eps ** (2 / 3)
+    is_faint = miss <= noise * xp.max(xp.abs(f), axis=-1)[..., None, None]
+    is_small = is_faint | (miss <= noise * (1 + steepness * (1 + largest)))
+    straight = (is_small | (gap <= error)) & (turn < eps ** (1 / 3) * steepness)
+    # Where the slope is near zero, noise shows as a quotient far outside the two slopes.
+    stray = (is_faint | (is_small & (gap <= error))) & (miss > 2 * gap * turn)
+    # An odd f has equal slopes across its pole too. So across zero, the gap or the miss must be
+    # within the error of the values themselves.
     no_pole = (gap <= error) | (miss <= error * steepness)
     if not mirrored:
         no_pole = no_pole | ((w[..., None, :] > 0) == (w[..., None] > 0))
-    tiny = no_pole & (gap <= eps**0.5 * largest)
-    straight = tiny & (xp.abs(gaps(slopes)) < eps ** (1 / 3) * steepness)
-    return (gap == 0) | ((explained | straight) & xp.isfinite(steepness))
+    noisy = (straight | stray) & no_pole & (gap <= eps**0.5 * largest)
+    return (gap == 0) | ((explained | noisy) & xp.isfinite(steepness))
 
 
 def differences(

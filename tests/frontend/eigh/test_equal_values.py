@@ -169,11 +169,46 @@ def test_no_gap_falls_between_the_two_formulas(lib, f, reference, centre, dtype)
         (lambda xp, w: w > 1, [1 - 1e-10, 1 + 1e-10, 2], 5e9),  # a step
         (lambda xp, w: xp.abs(w) ** 1.5, [0, 0, 1], 0),  # no second derivative
         (lambda xp, w: xp.ones_like(w), [1, 1, 2], 0),
+        (lambda xp, w: w**3, [1e-20, 2e-20, 1], 7e-40),  # flat, and exact
+        (lambda xp, w: 1e-19 * (w > 1), [1 - 1e-10, 1 + 1e-10, 2], 5e-10),
     ],
 )
 def test_awkward_functions(lib, f, w, difference):
     found = diffqr.grad(lambda x: applied(x, f)[0, 1])(np.diag(np.array(w, float)))
     assert_close(2 * found[0, 1], difference, floor=1e-6)
+
+
+@pytest.mark.libraries("numpy")
+@pytest.mark.parametrize("function", [diffqr.hermitian_function, diffqr.singular_function])
+@pytest.mark.parametrize("w", [[0, 5e-17, 1], [0, 1e-18, 1e-3], [3e-16, 5e-16, 1]])
+@pytest.mark.parametrize(
+    "f", [lambda xp, w: xp.exp(w) - 1 - w, lambda xp, w: (w + 1) * xp.log(w + 1) - w]
+)
+def test_a_function_that_cancels_where_it_is_flat(lib, function, w, f):
+    gradient = diffqr.grad(lambda x: function(x, lambda w: f(diffqr.array_namespace(w), w))[0, 1])
+    assert abs(gradient(np.diag(w))).max() < 1e-15
+
+
+@pytest.mark.libraries("numpy", "torch")
+@pytest.mark.parametrize("function", [diffqr.hermitian_function, diffqr.singular_function])
+@pytest.mark.parametrize(("dtype", "largest"), [("float32", 1e3), ("float64", 1e8)])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda xp, w: xp.tanh(50 * (w - 1.1)) + 1,
+        lambda xp, w: xp.tanh(10 * (w - 1.1)) + 1,
+        lambda xp, w: xp.where(w > 1.1, w + 1, w),
+    ],
+)
+def test_equal_slopes_do_not_join_the_sides_of_a_step(lib, function, dtype, largest, f):
+    w = np.array([1, 1.2, largest])
+
+    def entries(x):
+        y = function(x, lambda w: f(diffqr.array_namespace(w), w))
+        return y[0, 1] + y[1, 0]
+
+    found = lib.call(diffqr.grad(entries), np.diag(w).astype(dtype))
+    assert_close(found[0, 1], np.diff(f(np, w))[0] / 0.2, floor=1e-5)
 
 
 @pytest.mark.libraries("numpy", "torch", "jax", "cupy")
