@@ -18,6 +18,7 @@ def eigh(scope: Scope, x: Array, vectors: bool) -> Arrays:
 
     Both are NaN where the iteration does not converge. LAPACK needs only the lower triangle.
     """
-    # NumPy's LinAlgError is a ValueError.
-    xp = scope.xp
-    return nan_on_failure(xp, lambda stack: eigh_from(xp.linalg, stack, vectors), ValueError, x)
+    # The values alone need a check, which branches. NumPy's LinAlgError is a ValueError.
+    xp, full = scope.xp, vectors or not scope.is_eager(x)
+    results = nan_on_failure(xp, lambda stack: eigh_from(xp.linalg, stack, full), ValueError, x)
+    return results if vectors else results[-1:]

@@ -26,6 +26,22 @@ def is_as_exact_as_its_framework(lib, a, w, v):
 
 
 @ALL_ROUTES
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("n", [10, 40])
+def test_values_alone_beside_entries_whose_squares_are_subnormal(lib, dtype, n):
+    """LAPACK's own solver for them is off by up to a fifth, for one such matrix in thirty."""
+    count, rng = 4 if lib.uses_core and not lib.on_gpu else 300, np.random.default_rng(0)
+    grades = float(np.finfo(dtype).smallest_normal) ** rng.uniform(0.1, 0.55, (count, n, 1))
+    a = gaussian((count, n, n), dtype) * grades * grades.mT
+    a[np.arange(count), rng.integers(n, size=count)] += gaussian((count, n), seed=1)
+    a = (a + adjoint(a)).astype(dtype)
+    if n == 10:  # a spoilt neighbour sends the batch another way
+        a[-1, 1, 0] = np.nan
+    found = lib.call(diffqr.eigvalsh, a)[:-1]
+    assert_close(found, np.linalg.eigh(widen(a[:-1])).eigenvalues, 64, axes=-1)
+
+
+@ALL_ROUTES
 def test_nan_on_the_diagonal_gives_nan_values(lib):
     assert np.isnan(lib.call(diffqr.eigvalsh, np.diag([np.nan, 1]))).all()
 
