@@ -6,9 +6,7 @@ from diffqr.frontend.checks._types import A, Operand
 from diffqr.frontend.lu._conjugated import call_unconjugated
 from diffqr.frontend.structured._diagonals import diagonal_column, is_triangular
 from diffqr.ops import Array, Arrays, Scope
-from diffqr.ops._matrices import nan_unless_finite
-from diffqr.ops.lu._determinants import DET, SLOGDET
-from diffqr.ops.lu._products import product
+from diffqr.ops.lu._determinants import DET, DIAGONAL_DET, SLOGDET
 
 
 class SlogdetResult(NamedTuple, Generic[A]):
@@ -26,8 +24,7 @@ class SlogdetResult(NamedTuple, Generic[A]):
 
 
 def _multiply(scope: Scope, column: Array) -> Arrays:
-    with scope.library.quiet():
-        return (product(scope, nan_unless_finite(scope.xp, column)[..., 0]),)
+    return scope.apply(DIAGONAL_DET, (column[..., 0],))
 
 
 def det(x: Operand[A], /) -> A:

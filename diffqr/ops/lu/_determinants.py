@@ -26,6 +26,7 @@ from diffqr.ops._matrices import (
     identity,
     is_complex,
     is_empty,
+    nan_unless_finite,
     total,
 )
 from diffqr.ops._op import Op, Rules
@@ -35,7 +36,13 @@ from diffqr.ops.blas._triangular import solve_triangular
 from diffqr.ops.lu import _guard
 from diffqr.ops.lu._factor import COMPLETE_LU, permute, solve_lower
 from diffqr.ops.lu._inverse import change_of_inverse, invert
-from diffqr.ops.lu._products import product, products_of_others, scaled_product, times_power
+from diffqr.ops.lu._products import (
+    product,
+    products_but_one,
+    products_but_two,
+    scaled_product,
+    times_power,
+)
 from diffqr.ops.lu._routines import over_pivots, widened
 
 
@@ -114,11 +121,11 @@ def _at_any_rank(scope: Scope, a: Array, change: Array = None) -> Array:
     pivots, unit = diagonal(xp, lu), identity(scope, n, n, a)
     t = over_pivots(xp, xp.triu(lu), pivots[..., None])
     if change is None:
-        g = unit * products_of_others(scope, pivots, False)[..., None]
+        g = unit * products_but_one(scope, pivots)[..., None]
     else:
         f = solve_lower(scope, lu, permute(xp, change, orders))
         f = solve_triangular(scope, t, f, left=False, unit_diagonal=True)
-        w = xp.where(unit == 1, 0.0, products_of_others(scope, pivots, True))
+        w = xp.where(unit == 1, 0.0, products_but_two(scope, pivots))
         g = unit * xp.sum(w * diagonal(xp, f)[..., None, :], axis=-1, keepdims=True) - w * f
     g = solve_triangular(scope, lu, g, upper=False, left=False, unit_diagonal=True)
     g = xp.matrix_transpose(solve_triangular(scope, t, g, unit_diagonal=True))
@@ -175,4 +182,31 @@ DET = Op(
     portable=_det,
     recipes={"cpu": cpu.DET, "cuda": cuda.DET},
     stand_in=lambda: (DET_COFACTORS, ()),
+)
+
+
+def _finite(xp: Any, x: Array) -> Array:
+    return nan_unless_finite(xp, x[..., None])[..., 0]
+
+
+def _diagonal_cofactors(scope: Scope, x: Array) -> Array:
+    with scope.library.quiet():
+        return products_but_one(scope, _finite(scope.xp, x))
+
+
+# With rules of its own, since the cofactors may be in range where the product is not.
+DIAGONAL_DET = Op(
+    name="diagonal_det",
+    inputs=(Spec("x", "n"),),
+    outputs=DET.outputs,
+    portable=lambda scope, x: (product(scope, _finite(scope.xp, x)),),
+    rules=Rules(
+        ("x",),
+        lambda scope, saved, tangents: (
+            scope.xp.sum(_diagonal_cofactors(scope, *saved) * tangents[0], axis=-1),
+        ),
+        lambda scope, saved, cotangents, wanted: (
+            cotangents[0][..., None] * scope.xp.conj(_diagonal_cofactors(scope, *saved)),
+        ),
+    ),
 )

@@ -61,16 +61,32 @@ def product(scope: Scope, x: Array) -> Array:
     return (times_power(scope.xp, *scaled_product(scope, x)) + 0.0)[..., 0]
 
 
-def products_of_others(scope: Scope, x: Array, pairs: bool) -> Array:
-    """The product of all entries but the i-th, or with `pairs`, all but the i-th and the j-th."""
+def _others(xp: Any, x: Array) -> Array:
+    """For each entry the product of the rest, down the tree of `multiply_runs`."""
+    if (n := x.shape[-1]) < 2:
+        return xp.ones_like(x)
+    if n % 2:
+        x = xp.concat([x, xp.ones_like(x[..., :1])], axis=-1)
+    outside = _others(xp, x[..., ::2] * x[..., 1::2])
+    both = xp.stack([outside * x[..., 1::2], outside * x[..., ::2]], axis=-1)
+    return xp.reshape(both, x.shape)[..., :n]
+
+
+def products_but_one(scope: Scope, x: Array) -> Array:
+    """The product of all entries but the i-th. Its derivatives hold at zeros too."""
+    xp, (mantissas, exponents) = scope.xp, split(scope, x)
+    rest = xp.sum(exponents, axis=-1, keepdims=True) - exponents
+    return times_power(xp, _others(xp, mantissas), rest)
+
+
+def products_but_two(scope: Scope, x: Array) -> Array:
+    """The product of all entries but the i-th and the j-th."""
     xp, zero = scope.xp, x == 0
     mantissas, exponents = split(scope, xp.where(zero, 1.0, x))
     zeros = xp.astype(zero, exponents.dtype)
 
     def without(terms: Array) -> Array:
-        rest = xp.sum(terms, axis=-1, keepdims=True) - terms
-        return rest[..., None] - terms[..., None, :] if pairs else rest
+        return (xp.sum(terms, axis=-1, keepdims=True) - terms)[..., None] - terms[..., None, :]
 
-    rest = multiply_runs(xp, mantissas) / mantissas
-    rest = rest[..., None] / mantissas[..., None, :] if pairs else rest
+    rest = (multiply_runs(xp, mantissas) / mantissas)[..., None] / mantissas[..., None, :]
     return xp.where(without(zeros) > 0, 0.0, times_power(xp, rest, without(exponents)))

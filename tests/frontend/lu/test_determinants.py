@@ -80,6 +80,26 @@ def test_a_long_product_never_overflows_on_the_way(lib):
 def test_the_gradient_of_a_diagonal_with_a_zero(lib):
     gradient = diffqr.grad(lambda v: diffqr.det(diffqr.Diagonal(v)))
     assert lib.call(gradient, np.array([2.0, 0, 3])).tolist() == [0, 6, 0]
+    hessian = lib.call(diffqr.jacobian(gradient), np.array([2.0, 0, 0]))
+    assert hessian.tolist() == [[0, 0, 0], [0, 0, 2], [0, 2, 0]]
+
+
+@pytest.mark.routes("portable")
+@pytest.mark.parametrize("v", [[1e-19, 1e-18, 1e-16], [100] * 20, [1e30j, -1e30]])
+def test_those_of_a_diagonal_outlive_it_too(lib, v):
+    v = np.array(v, "complex64" if np.iscomplexobj(v) else "float32")
+    one, wide = np.ones((), v.dtype), v.astype("complex128")
+
+    def both_modes(v, dv, one):
+        def f(v):
+            return diffqr.det(diffqr.Diagonal(v))
+
+        return diffqr.jvp(f, (v,), (dv,))[1], *diffqr.vjp(f, v)[1](one)
+
+    tangent, gradient = lib.call(lib.jit(both_modes), v, np.eye(len(v), dtype=v.dtype)[0], one)
+    expected = wide.prod() / wide
+    np.testing.assert_allclose(tangent, expected[0], rtol=1e-5)
+    np.testing.assert_allclose(gradient, expected.conj(), rtol=1e-5)
 
 
 @pytest.mark.libraries("numpy", "torch")
