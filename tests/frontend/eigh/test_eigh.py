@@ -37,8 +37,12 @@ def test_values_alone_beside_entries_whose_squares_are_subnormal(lib, dtype, n):
     a = (a + adjoint(a)).astype(dtype)
     if n == 10:  # a spoilt neighbour sends the batch another way
         a[-1, 1, 0] = np.nan
-    found = lib.call(diffqr.eigvalsh, a)[:-1]
-    assert_close(found, np.linalg.eigh(widen(a[:-1])).eigenvalues, 64, axes=-1)
+    found, expected = lib.call(diffqr.eigvalsh, a)[:-1], np.linalg.eigh(widen(a[:-1]))[0]
+    if lib.on_gpu and lib.route == "portable":  # cuSOLVER may fail, which must show in all values
+        converged = ~np.isnan(found).all(axis=-1)
+        found, expected = found[converged], expected[converged]
+    assert len(found) > 0
+    assert_close(found, expected, 64, axes=-1)
 
 
 @ALL_ROUTES
