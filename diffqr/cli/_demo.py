@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from diffqr import core, linalg
-from diffqr.cli._frameworks import Framework, installed, to_numpy
+from diffqr.cli._frameworks import Framework, installed, settle, to_numpy
 from diffqr.cli._table import Row, line
 
 _SHAPE = (256, 16, 16)
@@ -57,16 +57,18 @@ def _try(framework: Framework, name: str) -> Row:
     (x_bar,) = framework.prepare(gradient, args)(*args)
     slopes = np.sum(to_numpy(x_bar) * dx, axis=(1, 2))
     changes = np.sum(weights * (lapacks(x + step * dx) - lapacks(x - step * dx)), axis=(1, 2))
+    error = _relative(y**2, lapacks(x))
+    settle()
     return {
         "backend": framework.name,
         "device": "GPU" if framework.gpu else "CPU",
         "function": name,
         "route": route,
-        "error": _relative(y**2, lapacks(x)),
+        "error": error,
         "gradient_error": _relative(slopes, changes / (2 * step)),
         "ms": framework.call_ms(function, [placed]),
-        "own_ms": framework.call_ms(getattr(framework.xp.linalg, name), [placed]),
         "with_gradient_ms": framework.call_ms(gradient, args),
+        "own_ms": framework.call_ms(getattr(framework.xp.linalg, name), [placed]),
     }
 
 

@@ -20,6 +20,11 @@ Function = Callable[..., Any]
 _BUDGET_SECONDS = 0.05  # for the repeats of one measurement
 
 
+def settle() -> None:
+    """Wait until another library's threads, which spin after its last call, leave the cores."""
+    time.sleep(0.1)
+
+
 def median_ms(measure: Callable[[], float], *, least: int = 3) -> float:
     """The median of `least` to 101 results of `measure`, as many as the budget allows."""
     deadline = time.perf_counter() + _BUDGET_SECONDS

@@ -83,7 +83,7 @@ def test_a_wrong_value_or_gradient_fails_its_row(rows, monkeypatch):
 
 def test_the_cpu_is_a_part_by_itself(rows, monkeypatch):
     monkeypatch.setattr(_cpu, "installed", lambda gpu: [Framework(gpu=False)])
-    monkeypatch.setattr(_cpu, "sleep", lambda seconds: None)
+    monkeypatch.setattr(_cpu, "settle", lambda: None)
     status, found = rows("--part", "cpu")
     assert status == 0 and len(found) == 2 * len(suite.families())
     with pytest.raises(SystemExit, match="by itself"):

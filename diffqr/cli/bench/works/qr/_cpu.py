@@ -5,7 +5,6 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from time import sleep
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import scipy.linalg
 
 import diffqr
 from diffqr import core
-from diffqr.cli._frameworks import Framework, Function, installed
+from diffqr.cli._frameworks import Framework, Function, installed, settle
 from diffqr.cli._table import Row
 from diffqr.cli.bench._problem import Problem
 from diffqr.cli.bench._report import Case, verdict
@@ -68,15 +67,11 @@ class Setting:
         self.rates: dict[str, float] = {}
 
 
-def _settle() -> None:
-    sleep(0.1)  # another library's threads spin for a while after its last call
-
-
 def in_rounds(contests: Sequence[Contest]) -> list[list[float]]:
     """The time of each function. All take turns, so that a change in the load meets them all."""
 
     def time(framework: Framework, f: Function, args: Sequence[Any]) -> float:
-        _settle()
+        settle()
         return framework.call_ms(f, args)
 
     rounds = [[[time(w, f, args) for f in fs] for w, fs, args in contests] for _ in range(_ROUNDS)]
@@ -87,7 +82,7 @@ def _pairs(contests: Sequence[Contest]) -> list[list[float]]:
     """The same, where only those of one framework are compared, and may differ by a few percent."""
     times = []
     for framework, fs, args in contests:
-        _settle()
+        settle()
         times.append(framework.in_turns_ms(fs, args, _CLOSE_ROUNDS if len(fs) > 1 else 1))
     return times
 
