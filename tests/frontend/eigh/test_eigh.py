@@ -29,7 +29,7 @@ def is_as_exact_as_its_framework(lib, a, w, v):
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 @pytest.mark.parametrize("n", [10, 40])
 def test_values_alone_beside_entries_whose_squares_are_subnormal(lib, dtype, n):
-    """LAPACK's own solver for them is off by up to a fifth, for one such matrix in thirty."""
+    """LAPACK's own solver for them is far off for some such matrices."""
     count, rng = 4 if lib.uses_core and not lib.on_gpu else 300, np.random.default_rng(0)
     grades = float(np.finfo(dtype).smallest_normal) ** rng.uniform(0.1, 0.55, (count, n, 1))
     a = gaussian((count, n, n), dtype) * grades * grades.mT
